@@ -1,0 +1,128 @@
+"""What a backend is given, and the four loops it supplies.
+
+``steps`` stands for the axes ``(batch, time)`` of a padded batch, or the one axis of a packed batch.
+Kernels see both as a flat array in which a row is an offset and a length.
+"""
+
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from gendisc_torch.checks import IGNORE
+
+FIRST = -1
+"""In ``Messages.previous``: the step is the first that its row keeps."""
+
+DROPPED = -2
+"""In ``Messages.previous``: the step is masked, or labelled ``IGNORE``."""
+
+CEILING = 16.0
+"""A cap on shifted scores, whose maximum is 0 but for rounding. Only scores beyond 1e8 reach it."""
+
+Counts = Literal["none", "total", "row"]
+
+
+def underflow_floor(dtype: torch.dtype) -> float:
+    """Return the least sum of probabilities that is trusted; a smaller one is redone in log space.
+
+    A term that underflows is below the least normal number, so above this floor the loss is under
+    1e-12 of the sum for each term, and the reciprocal leaves 1e13 of room for weights before overflow.
+    """
+    return float(torch.finfo(dtype).tiny ** (2 / 3))
+
+
+class Scores(NamedTuple):
+    """A batch of chains. The tensors are contiguous, and the scores all float32 or all float64."""
+
+    emissions: Tensor  # (*steps, tags)
+    transitions: Tensor  # (tags, tags), (batch, tags, tags) or (batch or 1, time - 1, tags, tags)
+    start: Tensor  # (tags,) or (batch, tags)
+    end: Tensor  # likewise
+    mask: Tensor | None  # steps, boolean
+    offsets: Tensor | None  # (batch + 1,) where each packed row begins; None if padded
+
+    @property
+    def num_rows(self) -> int:
+        return self.emissions.shape[0] if self.offsets is None else self.offsets.shape[0] - 1
+
+    @property
+    def num_tags(self) -> int:
+        return self.emissions.shape[-1]
+
+    @property
+    def steps(self) -> torch.Size:
+        return self.emissions.shape[:-1]
+
+    @property
+    def per_step(self) -> bool:
+        return self.transitions.dim() == 4
+
+    @property
+    def matrices_per_row(self) -> int:
+        """How many transition matrices lie between one row's and the next's: 0 if rows share them."""
+        if self.transitions.dim() == 2 or self.transitions.shape[0] == 1:
+            return 0
+        return self.transitions.shape[1] if self.per_step else 1
+
+    def kept(self, tags: Tensor | None = None) -> Tensor:
+        """Return which steps exist: those neither masked nor labelled ``IGNORE``."""
+        mask = self.emissions.new_ones(self.steps, dtype=torch.bool) if self.mask is None else self.mask
+        return mask if tags is None else mask & (tags != IGNORE)
+
+
+class Messages(NamedTuple):
+    """The result of a scan. At a dropped step only ``previous`` is meaningful."""
+
+    value: Tensor  # (batch,) float64: the log partition or best score, less the tags' score if tags are given
+    filtered: Tensor  # (*steps, tags) log alpha, this step's emission included, shifted to a maximum of 0
+    future: Tensor  # (*steps, tags) log beta, up to a constant; empty unless both directions ran
+    shift: Tensor  # steps: what was taken off alpha here
+    previous: Tensor  # steps, int32: the time of the kept step before, or FIRST, or DROPPED
+    last: Tensor  # (batch,) int32: the time of the last kept step, or -1
+
+    @classmethod
+    def empty(cls, scores: Scores, both: bool) -> "Messages":
+        """Allocate what a scan of ``scores`` fills."""
+        emissions, steps, rows = scores.emissions, scores.steps, scores.num_rows
+        return cls(
+            value=emissions.new_empty(rows, dtype=torch.float64),
+            filtered=emissions.new_empty(emissions.shape),
+            future=emissions.new_empty(emissions.shape if both else (0, scores.num_tags)),
+            shift=emissions.new_empty(steps),
+            previous=emissions.new_empty(steps, dtype=torch.int32),
+            last=emissions.new_empty(rows, dtype=torch.int32),
+        )
+
+
+class Backend(Protocol):
+    """A module with these functions. ``reference`` defines what each must return."""
+
+    def scan(self, scores: Scores, tags: Tensor | None, both: bool, maximum: bool) -> Messages:
+        """Run the forward recursion, and the backward one if ``both``; max-product if ``maximum``.
+
+        With ``tags``, the value is their negative log-probability: +inf if they are impossible, and
+        NaN if one is out of range. A NaN or +inf among the scores that are used gives NaN too.
+        """
+
+    def expect(
+        self, scores: Scores, messages: Messages, tags: Tensor | None, weights: Tensor | None, counts: Counts
+    ) -> tuple[Tensor, Tensor]:
+        """Return the gradient of ``weights @ messages.value``: expected less observed counts.
+
+        The first tensor is for the emissions. The second is ``(tags + 2, tags)``: the moves, then a
+        row of starts and one of ends. It has a leading batch axis if ``counts`` is "row", and is empty
+        if "none". "total" needs shared transitions, and "row" shared or per-row ones.
+        """
+
+    def trace(self, scores: Scores, messages: Messages, noise: Tensor | None) -> Tensor:
+        """Walk back along a scan, returning ``(n, *steps)`` paths with ``IGNORE`` where there is no tag.
+
+        With ``(n, *steps)`` uniform ``noise`` the paths are samples. Without, n is 1 and the path is the best.
+        """
+
+    def trace_best(self, scores: Scores, messages: Messages, n: int) -> tuple[Tensor, Tensor]:
+        """Return the ``n`` best paths of a max-product scan, and how far each scores below the best.
+
+        The shortfalls are ``(n, batch)`` float64, and +inf where the paths have run out.
+        """

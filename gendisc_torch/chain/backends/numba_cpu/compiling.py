@@ -1,0 +1,89 @@
+"""How kernels are compiled, cached and spread over torch's threads.
+
+Numba's ``parallel=True`` would load a second OpenMP, which dies in forked DataLoader workers, and a
+thread pool of our own would compete with torch's workers while they spin. So the kernels run on torch's
+pool itself, through ``torch_parallel_for`` of its stable C interface.
+"""
+
+import ctypes
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+Kernel = Callable[..., Any]
+
+# Without Numba's runtime a kernel cannot allocate, and pays for no atomic reference counts in its loops.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+_library = next(
+    path
+    for path in (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*")
+    if path.suffix in (".so", ".dylib", ".dll")
+)
+binding.add_symbol(
+    "torch_parallel_for", ctypes.cast(ctypes.CDLL(str(_library)).torch_parallel_for, ctypes.c_void_p).value
+)
+
+
+def inline(function: Kernel) -> Kernel:
+    """Compile a piece of a kernel into each place that calls it."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def kernel(function: Kernel) -> Kernel:
+    """Compile an entry point, and keep it on disk if some cache folder is writable."""
+    try:
+        return numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
+    except RuntimeError:
+        return numba.njit(nogil=True, **_OPTIONS)(function)
+
+
+def parallel(function: Kernel) -> Kernel:
+    """Turn ``function(task, worker, *arguments)`` into ``run(tasks, workers, arguments)``, for use in a kernel.
+
+    Each of the ``workers`` takes the next task until none is left, so uneven tasks balance.
+    """
+    body = numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+    @intrinsic
+    def run(_: Any, tasks: Any, workers: Any, arguments: Any) -> Any:
+        signature = (types.int64, types.int64, *(types.unliteral(argument) for argument in arguments))
+        body.compile(signature)
+        compiled = body.overloads[signature]
+
+        def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
+            context.add_linking_libs([compiled.library])
+            integer, pointer = ir.IntType(64), cgutils.voidptr_t
+            job = cgutils.alloca_once_value(
+                builder, cgutils.make_anonymous_struct(builder, [integer(0), values[0], values[2]])
+            )
+
+            name = builder.module.get_unique_name("work")
+            work = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [integer, integer, pointer]), name)
+            work.linkage = "internal"
+            inner = ir.IRBuilder(work.append_basic_block())
+            counter, count, packed = (
+                cgutils.gep_inbounds(inner, inner.bitcast(work.args[2], job.type), 0, i) for i in range(3)
+            )
+            with cgutils.for_range(inner, inner.load(count)) as loop:
+                task = inner.atomic_rmw("add", counter, integer(1), "monotonic")
+                with inner.if_then(inner.icmp_signed(">=", task, inner.load(count))):
+                    loop.do_break()
+                given = [task, work.args[0], *cgutils.unpack_tuple(inner, inner.load(packed))]
+                context.call_internal_no_propagate(inner, compiled.fndesc, compiled.signature, given)
+            inner.ret_void()
+
+            kind = ir.FunctionType(ir.IntType(32), [integer, integer, integer, work.type, pointer])
+            spread = cgutils.get_or_insert_function(builder.module, kind, "torch_parallel_for")
+            builder.call(spread, [integer(0), values[1], integer(1), work, builder.bitcast(job, pointer)])
+
+        return types.none(types.int64, types.int64, arguments), generate
+
+    return run  # type: ignore[no-any-return]

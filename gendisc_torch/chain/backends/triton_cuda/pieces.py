@@ -1,0 +1,91 @@
+"""What the kernels share.
+
+In all of them ``mask``, ``offsets``, ``tags``, ``weights`` and ``noise`` may be None, which compiles their
+code away. Sizes are declared ``Size`` and never specialised on, so a new batch size or length compiles nothing.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import triton
+import triton.language as tl
+
+from gendisc_torch import checks
+from gendisc_torch.chain.backends import interface
+
+Block: TypeAlias = tl.tensor  # a tensor or a scalar, held in registers
+Pointer: TypeAlias = tl.pointer_type
+Size: TypeAlias = tl.int32
+
+INF = tl.constexpr(float("inf"))
+IGNORE = tl.constexpr(checks.IGNORE)
+FIRST = tl.constexpr(interface.FIRST)
+DROPPED = tl.constexpr(interface.DROPPED)
+CEILING = tl.constexpr(interface.CEILING)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Compile an entry point, specialising on nothing but dtypes and constants.
+
+    That also keeps Triton from vectorising along rows when their width divides by 16, which would take
+    the lanes off the axis that a step keeps, and turn reductions in registers into shuffles.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    sizes = [parameter.name for parameter in parameters if parameter.annotation is Size]
+    pointers = [parameter.name for parameter in parameters if parameter.annotation is Pointer]
+    return triton.jit(function, do_not_specialize=sizes, do_not_specialize_on_alignment=pointers)
+
+
+@triton.jit
+def finite(scores: Block) -> Block:
+    """Replace -inf by 0, so that the result can be subtracted."""
+    return tl.where(scores == -INF, 0.0, scores)
+
+
+@triton.jit
+def poisoned(scores: Block) -> Block:
+    """Replace NaN by +inf, which a maximum cannot drop."""
+    return tl.where(scores == scores, scores, INF)
+
+
+@triton.jit
+def nan_unless(condition: Block, values: Block) -> Block:
+    return tl.where(condition, values, float("nan"))
+
+
+@triton.jit
+def extent(offsets: Pointer, row: Block, width: Size) -> tuple[Block, Block]:
+    """Return a row's first step, as int64, and its length."""
+    if offsets is None:
+        first, length = row * width, width
+    else:
+        first = tl.load(offsets + row)
+        length = (tl.load(offsets + row + 1) - first).to(tl.int32)
+    return first, length
+
+
+@triton.jit
+def matrix_into(transitions: Pointer, time: Block, num_tags: Size, PER_STEP: tl.constexpr) -> Pointer:
+    """Return the transitions that lead into a step, given the first of its row."""
+    if PER_STEP:
+        transitions += (time - 1).to(tl.int64) * num_tags * num_tags
+    return transitions
+
+
+@triton.jit
+def load_step(array: Pointer, step: Block, exists: Block, lanes: Block, num_tags: Size) -> Block:
+    """Return one step's scores, and -inf in the lanes past the last tag or if the step does not exist."""
+    return tl.load(array + step * num_tags + lanes, lanes < tl.where(exists, num_tags, 0), -INF)
+
+
+@triton.jit
+def load_tile(transitions: Pointer, sources: Block, targets: Block, num_tags: Size) -> Block:
+    inside = (sources < num_tags)[:, None] & (targets < num_tags)[None, :]
+    return tl.load(transitions + sources[:, None] * num_tags + targets[None, :], inside, -INF)
+
+
+@triton.jit
+def pick(values: Block, indices: Block, index: Block) -> Block:
+    """Return the one of ``values`` at which ``indices`` equals ``index``, along the first axis."""
+    return tl.sum(tl.where(indices == index, values, 0), 0)

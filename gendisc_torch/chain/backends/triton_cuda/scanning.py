@@ -1,0 +1,194 @@
+"""The forward and backward recursions, one program for each row and direction."""
+
+import triton
+import triton.language as tl
+
+from gendisc_torch.chain.backends.triton_cuda.pieces import (
+    CEILING,
+    DROPPED,
+    FIRST,
+    IGNORE,
+    INF,
+    Block,
+    Pointer,
+    Size,
+    extent,
+    finite,
+    kernel,
+    load_step,
+    load_tile,
+    matrix_into,
+    nan_unless,
+    poisoned,
+)
+
+
+@triton.jit
+def _log_step(
+    belief: Block, transitions: Pointer, num_tags: Size, BLOCK: tl.constexpr, SLAB: tl.constexpr, MAXIMUM: tl.constexpr
+) -> Block:
+    """Return logsumexp_i(belief[i] + transitions[i, :]), or the maximum, reading ``SLAB`` rows at a time."""
+    lanes = tl.arange(0, BLOCK)
+    peak, mass = tl.full([BLOCK], -INF, belief.dtype), tl.zeros([BLOCK], belief.dtype)
+    for first in range(0, BLOCK if SLAB == BLOCK else num_tags, SLAB):
+        sources = first + tl.arange(0, SLAB)
+        slab = belief if SLAB == BLOCK else tl.gather(belief, sources, 0)
+        scores = poisoned(slab[:, None] + load_tile(transitions, sources, lanes, num_tags))
+        higher = tl.maximum(peak, tl.max(scores, 0))
+        if not MAXIMUM:
+            mass = mass * tl.exp(peak - finite(higher)) + tl.sum(tl.exp(scores - finite(higher)[None, :]), 0)
+        peak = higher
+    if not MAXIMUM:
+        peak += tl.log(mass)
+    return peak
+
+
+@triton.jit
+def _fetch(
+    emissions: Pointer, mask: Pointer, tags: Pointer, step: Block, exists: Block, lanes: Block, num_tags: Size
+) -> tuple[Block, Block, Block]:
+    """Begin loading a step's emissions, mask and tag. Nothing here waits for them."""
+    emission = load_step(emissions, step, exists, lanes, num_tags)
+    unmasked = exists if mask is None else tl.load(mask + step, exists)
+    tag = tl.zeros([], tl.int64) if tags is None else tl.load(tags + step, exists)
+    return emission, unmasked, tag
+
+
+@triton.jit
+def _path_score(
+    emissions: Pointer,
+    transitions: Pointer,
+    start: Pointer,
+    end: Pointer,
+    tags: Pointer,
+    previous: Pointer,
+    length: Block,
+    last: Block,
+    num_tags: Size,
+    PER_STEP: tl.constexpr,
+) -> Block:
+    """Return the float64 score of one row's tags, or NaN if one is out of range."""
+    total = tl.zeros([128], tl.float64)
+    for first in range(0, length, 128):
+        time = first + tl.arange(0, 128)
+        before = tl.load(previous + time, time < length, DROPPED)
+        tag = tl.load(tags + time, before != DROPPED, 0)
+        source = tl.load(tags + before, before >= 0, 0)
+        known = (tag >= 0) & (tag < num_tags) & (source >= 0) & (source < num_tags)
+        moves = matrix_into(transitions, time, num_tags, PER_STEP) + source * num_tags + tag
+        total += tl.load(emissions + time.to(tl.int64) * num_tags + tag, known & (before != DROPPED), 0.0).to(
+            tl.float64
+        )
+        total += tl.load(moves, known & (before >= 0), 0.0).to(tl.float64)
+        total += tl.load(start + tag, known & (before == FIRST), 0.0).to(tl.float64)
+        total += tl.load(end + tag, known & (time == last), 0.0).to(tl.float64)
+        total = nan_unless(known, total)
+    return tl.sum(total, 0)
+
+
+@kernel
+def scan_kernel(
+    emissions: Pointer,
+    transitions: Pointer,
+    transposed: Pointer,
+    start: Pointer,
+    end: Pointer,
+    mask: Pointer,
+    offsets: Pointer,
+    tags: Pointer,
+    value: Pointer,
+    filtered: Pointer,
+    future: Pointer,
+    shifts: Pointer,
+    previous: Pointer,
+    last: Pointer,
+    width: Size,
+    num_tags: Size,
+    matrices_per_row: Size,
+    start_stride: Size,
+    end_stride: Size,
+    BLOCK: tl.constexpr,
+    SLAB: tl.constexpr,
+    RESIDENT: tl.constexpr,
+    PER_STEP: tl.constexpr,
+    MAXIMUM: tl.constexpr,
+    LOG_FLOOR: tl.constexpr,
+) -> None:
+    """Run alpha[t, j] = emission[t, j] + logsumexp_i(alpha[t - 1, i] + transition[i, j]), or its reverse.
+
+    If ``RESIDENT``, exp(transitions) stays in registers and a step is a product of probabilities, which
+    is redone in log space whenever a sum falls below the floor. The backward direction reads a transposed
+    copy, so that in both the lanes lie along the axis that a step keeps.
+    """
+    row, forward = tl.program_id(0).to(tl.int64), tl.program_id(1) == 0
+    first, length = extent(offsets, row, width)
+    lanes = tl.arange(0, BLOCK)
+    real = lanes < num_tags
+    start += row * start_stride
+    end += row * end_stride
+    moves = tl.where(forward, transitions, transposed) + row * matrices_per_row * num_tags * num_tags
+    messages = tl.where(forward, filtered, future)
+    if RESIDENT:
+        tile = poisoned(load_tile(moves, lanes, lanes, num_tags))
+        peak = tl.max(tile, 0)
+        if not MAXIMUM:
+            tile = tl.exp(tile - finite(peak)[None, :])
+
+    belief = tl.load(tl.where(forward, start, end) + lanes, real, -INF)
+    total, latest = tl.zeros([], tl.float64), tl.full([], FIRST, tl.int32)
+    time, stride = tl.where(forward, 0, length - 1), tl.where(forward, 1, -1)
+    emission, unmasked, tag = _fetch(emissions, mask, tags, first + time, length > 0, lanes, num_tags)
+    for done in range(length):
+        step = first + time
+        ahead = _fetch(emissions, mask, tags, step + stride, done + 1 < length, lanes, num_tags)
+        kept = unmasked & (tag != IGNORE)
+        tl.store(previous + step, tl.where(kept, latest, DROPPED), forward)
+        if kept:
+            incoming = belief
+            if latest >= 0:
+                if not RESIDENT:
+                    matrix = matrix_into(moves, tl.maximum(time, latest), num_tags, PER_STEP)
+                    incoming = _log_step(belief, matrix, num_tags, BLOCK, SLAB, MAXIMUM)
+                elif MAXIMUM:
+                    incoming = tl.max(belief[:, None] + tile, 0)
+                else:
+                    logs = tl.log(tl.sum(tl.exp(belief)[:, None] * tile, 0))
+                    incoming = logs + peak
+                    if tl.max(((logs < LOG_FLOOR) & (peak > -INF)).to(tl.int32), 0) > 0:
+                        incoming = _log_step(belief, moves, num_tags, BLOCK, SLAB, MAXIMUM)
+            shift = tl.max(poisoned(incoming + emission), 0)
+            # The shift comes off the emission first: the two are close, so large emissions lose nothing.
+            belief = tl.minimum((emission - finite(shift)) + incoming, CEILING)
+            tl.store(messages + step * num_tags + lanes, tl.where(forward, belief, incoming), real)
+            tl.store(shifts + step, finite(shift), forward)
+            total += shift.to(tl.float64)
+            latest = time
+        emission, unmasked, tag = ahead
+        time += stride
+
+    if forward:
+        if latest >= 0:
+            closing = poisoned(belief + tl.load(end + lanes, real, -INF))
+            top = tl.max(closing, 0)
+            total += top.to(tl.float64)
+            if not MAXIMUM:
+                total += tl.log(tl.sum(tl.exp(closing - finite(top)), 0)).to(tl.float64)
+        total = nan_unless(total < INF, total)
+        if tags is not None:
+            tl.debug_barrier()  # every thread now reads `previous`, which one of them wrote
+            gold = _path_score(
+                emissions + first * num_tags,
+                moves,
+                start,
+                end,
+                tags + first,
+                previous + first,
+                length,
+                latest,
+                num_tags,
+                PER_STEP,
+            )
+            total = finite(total) - gold
+            total = tl.where(total < 0, 0.0, total)
+        tl.store(value + row, total)
+        tl.store(last + row, latest)

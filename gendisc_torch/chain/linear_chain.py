@@ -1,0 +1,191 @@
+"""The distribution over tag sequences that the HMM and the CRF share."""
+
+from math import inf
+from typing import Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from gendisc_torch.chain import backends, information, ops
+from gendisc_torch.chain.backends import BackendName, reference
+from gendisc_torch.chain.backends.interface import DROPPED, Messages, Scores
+from gendisc_torch.chain.inputs import make_scores, step_tags
+from gendisc_torch.chain.logspace import log_normalize, log_ratio
+from gendisc_torch.chain.packed import Packed
+from gendisc_torch.chain.registration import needs_grad, needs_plain_torch
+from gendisc_torch.checks import as_integers, readable, refuse_unknown_labels, require, require_shape
+
+Reduction = Literal["none", "sum", "mean", "token_mean"]
+
+Steps = TypeVar("Steps", Tensor, Packed)
+"""Values for each step of a batch: a padded ``(batch, time, ...)`` tensor, or ``Packed``."""
+
+
+class LinearChain(Generic[Steps]):
+    """A batch of distributions over tag sequences, given by scores in natural logs.
+
+    p(y) is proportional to exp(start[y[0]] + sum_t emissions[t, y[t]] + sum_t transitions[y[t - 1], y[t]] + end[y[-1]]).
+
+    A score of -inf means impossible. A masked step does not exist: its neighbours join, and its scores and
+    tag are never read. Results are float32, or float64 if any score is.
+
+    Args:
+        emissions: ``(batch, time, tags)``. If ``Packed``, results for each step are packed too, with steps first.
+        transitions: ``(tags, tags)``, scoring i followed by j; ``(batch, tags, tags)`` for each row; or
+            ``(batch or 1, time - 1, tags, tags)`` for each step, where index t - 1 leads into step t.
+        start: ``(tags,)`` or ``(batch, tags)``, scoring a row's first tag.
+        end: Likewise for its last tag.
+        mask: ``(batch, time)`` of 0 and 1, in any dtype and pattern.
+        lengths: ``(batch,)``, instead of ``mask``.
+        backend: "reference", "numba" or "triton". By default the device decides.
+
+    >>> chain = LinearChain(torch.tensor([[[1.0, 0], [0, 3], [2, 0]]]), torch.tensor([[1.0, -1], [0, 2]]))
+    >>> chain.log_partition()
+    tensor([7.8867])
+    >>> chain.viterbi()
+    (tensor([[1, 1, 0]]), tensor([7.]))
+    """
+
+    def __init__(
+        self,
+        emissions: Steps,
+        transitions: Tensor,
+        *,
+        start: Tensor | None = None,
+        end: Tensor | None = None,
+        mask: Tensor | None = None,
+        lengths: Tensor | None = None,
+        backend: BackendName | None = None,
+    ) -> None:
+        self._scores = make_scores(emissions, transitions, start, end, mask, lengths)
+        self._layout: Steps = emissions
+        self._dtype = self._scores.emissions.dtype
+        self.backend = backends.choose(backend, self._scores.emissions.device)
+
+    def log_partition(self) -> Tensor:
+        """Return the ``(batch,)`` log of the sum of exp(score) over all paths."""
+        return self._value(self._scores).to(self._dtype)
+
+    def log_prob(self, tags: Tensor | Packed) -> Tensor:
+        """Return the ``(batch,)`` log-probability of ``tags``.
+
+        Args:
+            tags: ``(batch, time)`` integers, where -100 drops the step as a mask would. Or ``(batch, time, tags)``
+                booleans, the tags allowed at each step: the probability is then summed over what they allow.
+        """
+        return 0.0 - self.loss(tags, reduction="none")  # unlike a negation, this gives 0.0 and not -0.0
+
+    def loss(self, tags: Tensor | Packed, *, reduction: Reduction = "mean") -> Tensor:
+        """Return ``-log_prob(tags)``: for each row, summed, or averaged over rows or over kept steps."""
+        if reduction not in ("none", "sum", "mean", "token_mean"):
+            raise ValueError(f"expected reduction to be none, sum, mean or token_mean, got {reduction!r}")
+        scores, given = self._scores, step_tags(self._layout, tags)
+        if given.dtype == torch.bool:
+            require_shape(given, "boolean tags", scores.emissions.shape)
+            allowed, gold = scores._replace(emissions=scores.emissions.where(given, -inf)), None
+            losses = 0.0 - log_ratio(self._value(allowed), self._value(scores))
+        else:
+            require_shape(given, "tags", scores.steps)
+            gold = as_integers(given, "tags").contiguous()
+            losses = self._value(scores, gold)
+            if readable(losses) and not needs_plain_torch() and losses.isnan().any():
+                refuse_unknown_labels(gold.where(scores.kept(), 0), scores.num_tags, "tags")
+        if reduction == "none":
+            return losses.to(self._dtype)
+        if reduction == "token_mean":
+            return (losses.sum() / scores.kept(gold).sum().clamp(min=1)).to(self._dtype)
+        return (losses.mean() if reduction == "mean" and scores.num_rows > 0 else losses.sum()).to(self._dtype)
+
+    def marginals(self) -> Steps:
+        """Return ``(batch, time, tags)`` p(y[t] = j), zero where masked."""
+        messages = ops.scan(self.backend, self._scores, None, both=True, maximum=False)
+        return self._wrap(ops.expect(self.backend, self._scores, messages, None, None, "none")[0])
+
+    def pair_marginals(self) -> Steps:
+        """Return ``(batch, time - 1, tags, tags)``: at index t - 1, p(the kept tag before t is i, y[t] = j)."""
+        messages = ops.scan(self.backend, self._scores, None, both=True, maximum=False)
+        pairs = reference.pair_marginals(self._scores, messages, None, None)
+        if isinstance(self._layout, Packed):
+            return Packed(pairs[self._layout.mask()[:, 1:]], (self._layout.lengths - 1).clamp(min=0))
+        return pairs
+
+    def filtered(self) -> Steps:
+        """Return ``(batch, time, tags)`` p(y[t] = j) given only the scores up to step t, zero where masked."""
+        messages = ops.scan(self.backend, self._scores, None, both=False, maximum=False)
+        beliefs = messages.filtered.where((messages.previous != DROPPED)[..., None], -inf)
+        return self._wrap(log_normalize(beliefs).exp())
+
+    def decode(self) -> Steps:
+        """Return the ``(batch, time)`` best tags, with -100 where masked or where a row has no possible path."""
+        scores, messages = self._constant_scan(maximum=True)
+        return self._wrap(ops.trace(self.backend, scores, messages, None)[0])
+
+    def viterbi(self) -> tuple[Steps, Tensor]:
+        """Return what :meth:`decode` does, and each path's unnormalised score.
+
+        Ties go to the lowest last tag, then to the lowest tag before it, and so on.
+        """
+        scores, messages = self._constant_scan(maximum=True)
+        paths = ops.trace(self.backend, scores, messages, None)
+        return self._wrap(paths[0]), self._path_scores(paths, messages.value[None])[0]
+
+    def topk(self, n: int) -> tuple[Steps, Tensor]:
+        """Return the ``(n, batch, time)`` best paths in order, and their ``(n, batch)`` unnormalised scores.
+
+        Where a row has fewer than ``n`` possible paths, the rest have tags of -100 and a score of -inf.
+        """
+        _require_positive(n)
+        scores, messages = self._constant_scan(maximum=True)
+        paths, regrets = ops.trace_best(self.backend, scores, messages, n)
+        return self._wrap_paths(paths), self._path_scores(paths, messages.value - regrets)
+
+    def sample(self, n: int, *, generator: torch.Generator | None = None) -> Steps:
+        """Return ``(n, batch, time)`` exact draws, with -100 as in :meth:`decode`."""
+        _require_positive(n)
+        scores, messages = self._constant_scan(maximum=False)
+        noise = torch.rand(n, *scores.steps, generator=generator, dtype=self._dtype, device=scores.emissions.device)
+        return self._wrap_paths(ops.trace(self.backend, scores, messages, noise))
+
+    def entropy(self) -> Tensor:
+        """Return the ``(batch,)`` entropy in nats."""
+        return information.entropy(self.backend, self._scores).to(self._dtype)
+
+    def kl(self, other: "LinearChain[Steps]") -> Tensor:
+        """Return the ``(batch,)`` divergence KL(self || other), for chains over the same steps and tags."""
+        mine, theirs = self._scores, other._scores
+        require_shape(step_tags(self._layout, other._layout), "the other chain's emissions", mine.emissions.shape)
+        if mine.mask is not theirs.mask:
+            require(mine.kept() == theirs.kept(), theirs.kept(), "the other chain's mask", "the masks must be equal")
+        return information.divergence(self.backend, mine, theirs).to(torch.promote_types(self._dtype, other._dtype))
+
+    def __repr__(self) -> str:
+        return f"LinearChain(emissions of shape {tuple(self._scores.emissions.shape)}, backend={self.backend!r})"
+
+    def _value(self, scores: Scores, tags: Tensor | None = None) -> Tensor:
+        # A gradient will need the backward recursion, which costs least when it runs beside the forward one.
+        both = self.backend != "reference" and not needs_plain_torch() and needs_grad(*scores[:4])
+        return ops.scan(self.backend, scores, tags, both, maximum=False).value
+
+    def _constant_scan(self, maximum: bool) -> tuple[Scores, Messages]:
+        scores = self._scores
+        if needs_grad(*scores[:4]) or torch.compiler.is_compiling():
+            emissions, transitions, start, end = [score.detach() for score in scores[:4]]
+            scores = Scores(emissions, transitions, start, end, scores.mask, scores.offsets)
+        return scores, ops.scan(self.backend, scores, None, False, maximum)
+
+    def _path_scores(self, paths: Tensor, values: Tensor) -> Tensor:
+        """Return the scores that the scan found for ``paths``, summed afresh if they must have a gradient."""
+        if needs_grad(*self._scores[:4]) or needs_plain_torch():
+            values = reference.path_scores(self._scores, paths).where(values.isfinite(), values.detach())
+        return values.to(self._dtype)
+
+    def _wrap(self, values: Tensor) -> Steps:
+        return self._layout.with_values(values) if isinstance(self._layout, Packed) else values
+
+    def _wrap_paths(self, paths: Tensor) -> Steps:
+        return self._wrap(paths.T if isinstance(self._layout, Packed) else paths)
+
+
+def _require_positive(n: int) -> None:
+    if n < 1:
+        raise ValueError(f"expected n of at least 1, got {n}")

@@ -1,0 +1,37 @@
+"""Log-space arithmetic in which -inf means impossible, and gives no NaN in values or in gradients."""
+
+from math import inf
+
+import torch
+from torch import Tensor
+
+
+def finite(scores: Tensor) -> Tensor:
+    """Replace -inf by 0, so that the result can be subtracted."""
+    return scores.where(scores != -inf, 0)
+
+
+def widen(values: Tensor) -> Tensor:
+    """Cast to float64, on the devices that have it."""
+    return values.to(torch.float32 if values.is_mps else torch.float64)
+
+
+def logsumexp(scores: Tensor, dim: int) -> Tensor:
+    """Compute ``torch.logsumexp``, with a zero gradient where every score is -inf."""
+    peak = finite(scores.detach().amax(dim, keepdim=True))
+    total = (scores - peak).exp().sum(dim)
+    possible = total != 0
+    return (total.where(possible, 1).log() + peak.squeeze(dim)).where(possible, -inf)
+
+
+def log_normalize(scores: Tensor) -> Tensor:
+    """Compute ``log_softmax`` over the last axis, leaving a row of -inf as it is."""
+    possible = (scores != -inf).any(-1, keepdim=True)
+    return scores.where(possible, 0).log_softmax(-1).where(possible, -inf)
+
+
+def log_ratio(part: Tensor, whole: Tensor) -> Tensor:
+    """Return log(part / whole) from the two logs: at most 0, and -inf with zero gradient if ``part`` is."""
+    ratio = finite(part) - finite(whole)
+    ratio = ratio - ratio.detach().clamp(min=0)  # rounding must not give a probability above 1
+    return ratio.where((part != -inf) | whole.isnan(), -inf)

@@ -1,0 +1,94 @@
+"""Ragged sequences stored end to end."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from gendisc_torch.checks import as_integers, require
+
+
+class Packed:
+    """Sequences of different lengths, laid end to end without padding.
+
+    Args:
+        values: ``(steps, ...)``, dense or sparse CSR: every step of every sequence, in order.
+        lengths: ``(batch,)`` steps in each sequence. Zero is allowed.
+
+    >>> Packed.from_sequences([torch.tensor([1, 2]), torch.tensor([3])]).padded(-100)
+    tensor([[   1,    2],
+            [   3, -100]])
+    """
+
+    def __init__(self, values: Tensor, lengths: Tensor | Sequence[int]) -> None:
+        lengths = torch.as_tensor(lengths, dtype=None if len(lengths) else torch.long)
+        if lengths.dim() != 1:
+            raise ValueError(f"expected lengths of shape (batch,), got {tuple(lengths.shape)}")
+        lengths = as_integers(lengths, "lengths")
+        offsets = pad(lengths.cumsum(0), (1, 0))
+        require(lengths >= 0, lengths, "lengths", "a length cannot be negative")
+        require(
+            offsets[-1] == values.shape[0], offsets[-1], "the sum of lengths", f"there are {values.shape[0]} values"
+        )
+        self.values = values
+        self.offsets = offsets.to(values.device)
+
+    @classmethod
+    def from_sequences(cls, sequences: Sequence[Tensor]) -> "Packed":
+        """Pack a list of ``(time, ...)`` tensors."""
+        if not len(sequences):
+            raise ValueError("expected at least one sequence")
+        lengths = [sequence.shape[0] for sequence in sequences]
+        if sequences[0].layout == torch.sparse_csr:
+            return cls(torch.cat([sequence.to_sparse_coo() for sequence in sequences]).to_sparse_csr(), lengths)
+        return cls(torch.cat(list(sequences)), lengths)
+
+    @property
+    def lengths(self) -> Tensor:
+        """``(batch,)`` steps in each sequence."""
+        return self.offsets.diff()
+
+    def with_values(self, values: Tensor) -> "Packed":
+        """Return the same sequences holding other values, such as a layer's output."""
+        if values.shape[0] != self.values.shape[0]:
+            raise ValueError(f"expected {self.values.shape[0]} values, got {values.shape[0]}")
+        other = copy.copy(self)
+        other.values, other.offsets = values, self.offsets.to(values.device)
+        return other
+
+    def to(self, device: torch.device | str, *, non_blocking: bool = False) -> "Packed":
+        """Return the sequences on ``device``."""
+        return self.with_values(self.values.to(device, non_blocking=non_blocking))
+
+    def mask(self) -> Tensor:
+        """Return the ``(batch, longest)`` mask that goes with :meth:`padded`."""
+        lengths = self.lengths
+        longest = int(lengths.max()) if len(self) else 0
+        return torch.arange(longest, device=lengths.device) < lengths[:, None]
+
+    def padded(self, fill: float = 0) -> Tensor:
+        """Return dense ``(batch, longest, ...)`` values, with ``fill`` after each sequence's end."""
+        mask, values = self.mask(), self.values.to_dense()
+        return values.new_full((*mask.shape, *values.shape[1:]), fill).index_put((mask,), values)
+
+    def unbind(self) -> tuple[Tensor, ...]:
+        """Return one dense ``(time, ...)`` tensor for each sequence."""
+        return self.values.to_dense().split(self.lengths.tolist())
+
+    def __len__(self) -> int:
+        return self.offsets.shape[0] - 1
+
+    def __repr__(self) -> str:
+        return f"Packed({len(self)} sequences, values of shape {tuple(self.values.shape)})"
+
+
+def values_of(x: Tensor | Packed) -> Tensor:
+    """Return the per-step values of a padded or packed batch."""
+    return x.values if isinstance(x, Packed) else x
+
+
+def like(x: Tensor | Packed, values: Tensor) -> Tensor | Packed:
+    """Return per-step ``values``, packed if ``x`` is."""
+    return x.with_values(values) if isinstance(x, Packed) else values

@@ -1,0 +1,81 @@
+"""The CRF layer: learned transitions on top of any encoder's scores."""
+
+import torch
+from torch import Tensor, nn
+
+from gendisc_torch.chain import LinearChain, Packed, TagConstraints
+from gendisc_torch.chain.backends import BackendName
+from gendisc_torch.chain.linear_chain import Reduction, Steps
+from gendisc_torch.chain.packed import values_of
+
+
+class CRF(nn.Module):
+    """A linear-chain conditional random field (Lafferty, McCallum and Pereira, 2001).
+
+    Args:
+        num_tags: The number of tags.
+        constraints: Moves to rule out, in the loss as in decoding.
+        backend: "reference", "numba" or "triton". By default the device decides.
+
+    >>> crf = CRF(3, constraints=TagConstraints.from_labels(["O", "B-PER", "I-PER"], "BIO"))
+    >>> crf.decode(torch.tensor([[[0.0, 2, 3], [0, 0, 3], [3, 0, 0]]]))
+    tensor([[1, 2, 0]])
+    """
+
+    def __init__(
+        self, num_tags: int, *, constraints: TagConstraints | None = None, backend: BackendName | None = None
+    ) -> None:
+        if num_tags <= 0:
+            raise ValueError(f"invalid number of tags: {num_tags}")
+        if constraints is not None and constraints.num_tags != num_tags:
+            raise ValueError(f"expected constraints on {num_tags} tags, got {constraints.num_tags}")
+        super().__init__()
+        self.num_tags, self.constraints, self.backend = num_tags, constraints, backend
+        self.start_transitions = nn.Parameter(torch.empty(num_tags))
+        self.end_transitions = nn.Parameter(torch.empty(num_tags))
+        self.transitions = nn.Parameter(torch.empty(num_tags, num_tags))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw every score from U(-0.1, 0.1)."""
+        for parameter in (self.start_transitions, self.end_transitions, self.transitions):
+            nn.init.uniform_(parameter, -0.1, 0.1)
+
+    def forward(
+        self, emissions: Steps, *, mask: Tensor | None = None, lengths: Tensor | None = None
+    ) -> LinearChain[Steps]:
+        """Return the distribution over tag sequences.
+
+        Args:
+            emissions: ``(batch, time, tags)`` scores, or ``Packed``.
+            mask: ``(batch, time)``, 0 where there is no step.
+            lengths: ``(batch,)``, instead of ``mask``.
+        """
+        if (shape := values_of(emissions).shape)[-1:] != (self.num_tags,):
+            raise ValueError(f"expected emissions with {self.num_tags} tags on the last axis, got shape {tuple(shape)}")
+        scores: tuple[Tensor, Tensor, Tensor] = self.transitions, self.start_transitions, self.end_transitions
+        transitions, start, end = scores if self.constraints is None else self.constraints.apply(*scores)
+        return LinearChain(
+            emissions, transitions, start=start, end=end, mask=mask, lengths=lengths, backend=self.backend
+        )
+
+    def loss(
+        self,
+        emissions: Tensor | Packed,
+        tags: Tensor | Packed,
+        *,
+        mask: Tensor | None = None,
+        lengths: Tensor | None = None,
+        reduction: Reduction = "mean",
+    ) -> Tensor:
+        """Return the negative log-likelihood of ``tags``; see :meth:`LinearChain.loss`."""
+        chain: LinearChain[Tensor] = self(emissions, mask=mask, lengths=lengths)
+        return chain.loss(tags, reduction=reduction)
+
+    def decode(self, emissions: Steps, *, mask: Tensor | None = None, lengths: Tensor | None = None) -> Steps:
+        """Return the ``(batch, time)`` best tags, with -100 where masked."""
+        chain: LinearChain[Steps] = self(emissions, mask=mask, lengths=lengths)
+        return chain.decode()
+
+    def extra_repr(self) -> str:
+        return f"num_tags={self.num_tags}" + (f", constraints={self.constraints}" if self.constraints else "")
