@@ -55,7 +55,11 @@ def as_integers(tensor: Tensor, name: str) -> Tensor:
     return tensor.long()
 
 
-def refuse_unknown_labels(labels: Tensor, count: int, name: str) -> None:
-    """Raise a ``ValueError`` naming the first label that is neither below ``count`` nor ``IGNORE``."""
-    bad = ((labels < 0) | (labels >= count)) & (labels != IGNORE)
-    refuse(bad, labels, name, f"labels run from 0 to {count - 1}, or are {IGNORE} to be dropped")
+def require_labels(labels: Tensor, count: int, name: str, *, wait: bool = False) -> None:
+    """Refuse labels that are neither below ``count`` nor ``IGNORE``. With ``wait``, by name on every device."""
+    good = ((labels >= 0) & (labels < count)) | (labels == IGNORE)
+    rule = f"labels run from 0 to {count - 1}, or are {IGNORE} to be dropped"
+    if wait:
+        refuse(~good, labels, name, rule)
+    else:
+        require(good, labels, name, rule)

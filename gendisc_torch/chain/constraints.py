@@ -10,10 +10,9 @@ from torch import Tensor
 from gendisc_torch.chain import schemes
 from gendisc_torch.chain.backends import reference
 from gendisc_torch.chain.inputs import step_mask
-from gendisc_torch.chain.linear_chain import Steps
-from gendisc_torch.chain.packed import Packed, values_of
+from gendisc_torch.chain.packed import Packed, Steps, like, values_of
 from gendisc_torch.chain.schemes import Role, Span
-from gendisc_torch.checks import IGNORE, as_integers, refuse, refuse_unknown_labels, require_shape
+from gendisc_torch.checks import IGNORE, as_integers, refuse, require_labels, require_shape
 
 
 class TagConstraints:
@@ -129,7 +128,7 @@ class TagConstraints:
         values = values.masked_scatter(
             kept.to(values.device), values.new_tensor([numbers[label] for label in repaired])
         )
-        return tags.with_values(values) if isinstance(tags, Packed) else values
+        return like(tags, values)
 
     def spans(
         self, tags: Tensor | Packed, *, mask: Tensor | None = None, lengths: Tensor | None = None
@@ -160,7 +159,7 @@ class TagConstraints:
             raise ValueError(f"expected tags of shape (batch, time), got {tuple(grid.shape)}")
         mask = step_mask(tags, mask, lengths)
         grid = (grid if mask is None else grid.where(mask, IGNORE)).cpu()
-        refuse_unknown_labels(grid, self.num_tags, "tags")
+        require_labels(grid, self.num_tags, "tags", wait=True)
         return grid
 
     def _rows(self, grid: Tensor) -> list[tuple[list[int], list[str]]]:

@@ -1,5 +1,7 @@
 """Checking what users pass, and putting it in the form that the backends take."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,9 +9,14 @@ from gendisc_torch.chain.backends.interface import Scores
 from gendisc_torch.chain.packed import Packed, values_of
 from gendisc_torch.checks import as_integers, require, require_device, require_shape
 
+LIMIT = 16_384
+"""The most tags, and the most paths in ``topk``. A GPU program holds a vector of each in its registers."""
+
 
 def step_mask(x: Tensor | Packed, mask: Tensor | None, lengths: Tensor | None) -> Tensor | None:
     """Return the boolean ``(batch, time)`` mask that ``mask`` or ``lengths`` describes, or None for neither."""
+    if isinstance(x, Tensor) and (x.dim() < 2 or x.layout != torch.strided):
+        raise ValueError(f"expected a dense (batch, time, ...) tensor or a Packed, got {x.layout} {tuple(x.shape)}")
     if mask is None and lengths is None:
         return None
     if isinstance(x, Packed):
@@ -57,14 +64,14 @@ def make_scores(
 ) -> Scores:
     """Check the arguments of ``LinearChain``, and bring the scores to float32, or to float64 if one is."""
     values, offsets = (emissions.values, emissions.offsets) if isinstance(emissions, Packed) else (emissions, None)
-    if values.dim() != (3 if offsets is None else 2) or values.shape[-1] == 0:
+    if values.dim() != (3 if offsets is None else 2) or not 1 <= values.shape[-1] <= LIMIT:
         axes = "(batch, time, tags)" if offsets is None else "(steps, tags)"
-        raise ValueError(f"expected emissions of shape {axes} with at least one tag, got {tuple(values.shape)}")
+        raise ValueError(f"expected emissions of shape {axes} with 1 to {LIMIT} tags, got {tuple(values.shape)}")
     if not values.is_floating_point():
         raise TypeError(f"expected emissions of a floating-point dtype, got {values.dtype}")
     batch, tags = values.shape[0] if offsets is None else offsets.shape[0] - 1, values.shape[-1]
 
-    shapes: list[tuple[int, ...]] = [(tags, tags), (batch, tags, tags)]
+    shapes: list[tuple[Any, ...]] = [(tags, tags), (batch, tags, tags)]
     if offsets is None and transitions.dim() != 2:
         moves = torch.sym_max(values.shape[1] - 1, 0)
         shapes += [(batch, moves, tags, tags), (1, moves, tags, tags)]

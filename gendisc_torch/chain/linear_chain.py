@@ -1,7 +1,7 @@
 """The distribution over tag sequences that the HMM and the CRF share."""
 
 from math import inf
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal
 
 import torch
 from torch import Tensor
@@ -9,22 +9,19 @@ from torch import Tensor
 from gendisc_torch.chain import backends, information, ops
 from gendisc_torch.chain.backends import BackendName, reference
 from gendisc_torch.chain.backends.interface import DROPPED, Messages, Scores
-from gendisc_torch.chain.inputs import make_scores, step_tags
+from gendisc_torch.chain.inputs import LIMIT, make_scores, step_tags
 from gendisc_torch.chain.logspace import log_normalize, log_ratio
-from gendisc_torch.chain.packed import Packed
+from gendisc_torch.chain.packed import Packed, Steps, like
 from gendisc_torch.chain.registration import needs_grad, needs_plain_torch
-from gendisc_torch.checks import as_integers, readable, refuse_unknown_labels, require, require_shape
+from gendisc_torch.checks import as_integers, readable, require, require_labels, require_shape
 
 Reduction = Literal["none", "sum", "mean", "token_mean"]
-
-Steps = TypeVar("Steps", Tensor, Packed)
-"""Values for each step of a batch: a padded ``(batch, time, ...)`` tensor, or ``Packed``."""
 
 
 class LinearChain(Generic[Steps]):
     """A batch of distributions over tag sequences, given by scores in natural logs.
 
-    p(y) is proportional to exp(start[y[0]] + sum_t emissions[t, y[t]] + sum_t transitions[y[t - 1], y[t]] + end[y[-1]]).
+    log p(y) = start[y[0]] + sum_t emissions[t, y[t]] + sum_t transitions[y[t - 1], y[t]] + end[y[-1]] - log Z.
 
     A score of -inf means impossible. A masked step does not exist: its neighbours join, and its scores and
     tag are never read. Results are float32, or float64 if any score is.
@@ -79,27 +76,34 @@ class LinearChain(Generic[Steps]):
         """Return ``-log_prob(tags)``: for each row, summed, or averaged over rows or over kept steps."""
         if reduction not in ("none", "sum", "mean", "token_mean"):
             raise ValueError(f"expected reduction to be none, sum, mean or token_mean, got {reduction!r}")
-        scores, given = self._scores, step_tags(self._layout, tags)
-        if given.dtype == torch.bool:
-            require_shape(given, "boolean tags", scores.emissions.shape)
-            allowed, gold = scores._replace(emissions=scores.emissions.where(given, -inf)), None
-            losses = 0.0 - log_ratio(self._value(allowed), self._value(scores))
+        scores, given = self._scores, self._check_tags(tags)
+        gold = None if given.dtype == torch.bool else given
+        if gold is None:
+            losses = 0.0 - log_ratio(self._value(self._restricted(given)), self._value(scores))
         else:
-            require_shape(given, "tags", scores.steps)
-            gold = as_integers(given, "tags").contiguous()
             losses = self._value(scores, gold)
+            # A backend answers a tag out of range with NaN, which is cheaper to look for than the tag.
             if readable(losses) and not needs_plain_torch() and losses.isnan().any():
-                refuse_unknown_labels(gold.where(scores.kept(), 0), scores.num_tags, "tags")
+                require_labels(gold.where(scores.kept(), 0), scores.num_tags, "tags")
         if reduction == "none":
             return losses.to(self._dtype)
         if reduction == "token_mean":
             return (losses.sum() / scores.kept(gold).sum().clamp(min=1)).to(self._dtype)
         return (losses.mean() if reduction == "mean" and scores.num_rows > 0 else losses.sum()).to(self._dtype)
 
+    def score(self, tags: Tensor | Packed) -> Tensor:
+        """Return the ``(batch,)`` unnormalised score of ``tags``, summed over paths if they are sets."""
+        scores, given = self._scores, self._check_tags(tags)
+        if given.dtype == torch.bool:
+            return self._value(self._restricted(given)).to(self._dtype)
+        require_labels(given.where(scores.kept(), 0), scores.num_tags, "tags")
+        values = reference.path_scores(scores, given[None])[0]
+        return values.where(values != -inf, -inf).to(self._dtype)
+
     def marginals(self) -> Steps:
         """Return ``(batch, time, tags)`` p(y[t] = j), zero where masked."""
         messages = ops.scan(self.backend, self._scores, None, both=True, maximum=False)
-        return self._wrap(ops.expect(self.backend, self._scores, messages, None, None, "none")[0])
+        return like(self._layout, ops.expect(self.backend, self._scores, messages, None, None, "none")[0])
 
     def pair_marginals(self) -> Steps:
         """Return ``(batch, time - 1, tags, tags)``: at index t - 1, p(the kept tag before t is i, y[t] = j)."""
@@ -113,12 +117,12 @@ class LinearChain(Generic[Steps]):
         """Return ``(batch, time, tags)`` p(y[t] = j) given only the scores up to step t, zero where masked."""
         messages = ops.scan(self.backend, self._scores, None, both=False, maximum=False)
         beliefs = messages.filtered.where((messages.previous != DROPPED)[..., None], -inf)
-        return self._wrap(log_normalize(beliefs).exp())
+        return like(self._layout, log_normalize(beliefs).exp())
 
     def decode(self) -> Steps:
         """Return the ``(batch, time)`` best tags, with -100 where masked or where a row has no possible path."""
         scores, messages = self._constant_scan(maximum=True)
-        return self._wrap(ops.trace(self.backend, scores, messages, None)[0])
+        return like(self._layout, ops.trace(self.backend, scores, messages, None)[0])
 
     def viterbi(self) -> tuple[Steps, Tensor]:
         """Return what :meth:`decode` does, and each path's unnormalised score.
@@ -127,21 +131,23 @@ class LinearChain(Generic[Steps]):
         """
         scores, messages = self._constant_scan(maximum=True)
         paths = ops.trace(self.backend, scores, messages, None)
-        return self._wrap(paths[0]), self._path_scores(paths, messages.value[None])[0]
+        return like(self._layout, paths[0]), self._path_scores(paths, messages.value[None])[0]
 
     def topk(self, n: int) -> tuple[Steps, Tensor]:
         """Return the ``(n, batch, time)`` best paths in order, and their ``(n, batch)`` unnormalised scores.
 
         Where a row has fewer than ``n`` possible paths, the rest have tags of -100 and a score of -inf.
         """
-        _require_positive(n)
+        if not 1 <= n <= LIMIT:
+            raise ValueError(f"expected n between 1 and {LIMIT}, got {n}")
         scores, messages = self._constant_scan(maximum=True)
         paths, regrets = ops.trace_best(self.backend, scores, messages, n)
         return self._wrap_paths(paths), self._path_scores(paths, messages.value - regrets)
 
     def sample(self, n: int, *, generator: torch.Generator | None = None) -> Steps:
         """Return ``(n, batch, time)`` exact draws, with -100 as in :meth:`decode`."""
-        _require_positive(n)
+        if n < 1:
+            raise ValueError(f"expected n of at least 1, got {n}")
         scores, messages = self._constant_scan(maximum=False)
         noise = torch.rand(n, *scores.steps, generator=generator, dtype=self._dtype, device=scores.emissions.device)
         return self._wrap_paths(ops.trace(self.backend, scores, messages, noise))
@@ -161,6 +167,17 @@ class LinearChain(Generic[Steps]):
     def __repr__(self) -> str:
         return f"LinearChain(emissions of shape {tuple(self._scores.emissions.shape)}, backend={self.backend!r})"
 
+    def _check_tags(self, tags: Tensor | Packed) -> Tensor:
+        given = step_tags(self._layout, tags)
+        if given.dtype == torch.bool:
+            require_shape(given, "boolean tags", self._scores.emissions.shape)
+            return given
+        require_shape(given, "tags", self._scores.steps)
+        return as_integers(given, "tags").contiguous()
+
+    def _restricted(self, allowed: Tensor) -> Scores:
+        return self._scores._replace(emissions=self._scores.emissions.where(allowed, -inf).contiguous())
+
     def _value(self, scores: Scores, tags: Tensor | None = None) -> Tensor:
         # A gradient will need the backward recursion, which costs least when it runs beside the forward one.
         both = self.backend != "reference" and not needs_plain_torch() and needs_grad(*scores[:4])
@@ -179,13 +196,5 @@ class LinearChain(Generic[Steps]):
             values = reference.path_scores(self._scores, paths).where(values.isfinite(), values.detach())
         return values.to(self._dtype)
 
-    def _wrap(self, values: Tensor) -> Steps:
-        return self._layout.with_values(values) if isinstance(self._layout, Packed) else values
-
     def _wrap_paths(self, paths: Tensor) -> Steps:
-        return self._wrap(paths.T if isinstance(self._layout, Packed) else paths)
-
-
-def _require_positive(n: int) -> None:
-    if n < 1:
-        raise ValueError(f"expected n of at least 1, got {n}")
+        return like(self._layout, paths.T if isinstance(self._layout, Packed) else paths)

@@ -45,7 +45,7 @@ def trace_best(backend: str, scores: Scores, messages: Messages, n: int) -> tupl
     return paths, regrets
 
 
-# An operator's arguments are flat: the six scores, then the six messages if it reads them, its own, and the backend.
+# An operator's arguments are flat: the six scores, then the five messages if it reads them, its own, and the backend.
 
 
 def _run_scan(*flat: Any) -> tuple[Tensor, ...]:
@@ -53,14 +53,12 @@ def _run_scan(*flat: Any) -> tuple[Tensor, ...]:
 
 
 def _unflatten(flat: Sequence[Any]) -> tuple[Any, ...]:
-    return Scores(*flat[:6]), Messages(*flat[6:12]), *flat[12:-1]
+    return Scores(*flat[:6]), Messages(*flat[6:11]), *flat[11:-1]
 
 
 def _fake_expect(*flat: Any) -> tuple[Tensor, Tensor]:
     scores, *_, counts = _unflatten(flat)
-    table = (scores.num_tags + 2, scores.num_tags)
-    shape = {"none": (0,), "total": table, "row": (scores.num_rows, *table)}[counts]
-    return torch.empty_like(scores.emissions), scores.emissions.new_empty(shape)
+    return torch.empty_like(scores.emissions), scores.emissions.new_empty(scores.counts_shape(counts))
 
 
 def _fake_trace(*flat: Any) -> Tensor:
@@ -79,8 +77,8 @@ def _scan_backward(
 ) -> Gradients:
     """The gradient of a log partition is the expected counts, and that of a path's score the observed ones."""
     scores, (tags, both, maximum, backend) = Scores(*flat[:6]), flat[6:]
-    weights, *others = gradients
-    if maximum or not both or any(other is not None for other in others):
+    weights, lattice_gradient = gradients[:2]
+    if maximum or not both or lattice_gradient is not None:
         return differentiate_plainly(lambda *flat: _run_scan(*flat[:-1], "reference"), flat, gradients, needs)
 
     messages = Messages(*outputs)
@@ -105,7 +103,7 @@ def _expect_backward(
 
 
 _SCORES = "Tensor emissions, Tensor transitions, Tensor start, Tensor end, Tensor? mask, Tensor? offsets"
-_MESSAGES = "Tensor value, Tensor filtered, Tensor future, Tensor shift, Tensor previous, Tensor last"
+_MESSAGES = "Tensor value, Tensor lattice, Tensor shift, Tensor previous, Tensor last"
 
 _scan = Operator(
     f"scan({_SCORES}, Tensor? tags, bool both, bool maximum, str backend) -> ({_MESSAGES})",

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -75,7 +76,7 @@ class Packed:
 
     def unbind(self) -> tuple[Tensor, ...]:
         """Return one dense ``(time, ...)`` tensor for each sequence."""
-        return self.values.to_dense().split(self.lengths.tolist())
+        return torch.split(self.values.to_dense(), self.lengths.tolist())
 
     def __len__(self) -> int:
         return self.offsets.shape[0] - 1
@@ -84,11 +85,15 @@ class Packed:
         return f"Packed({len(self)} sequences, values of shape {tuple(self.values.shape)})"
 
 
+Steps = TypeVar("Steps", Tensor, Packed)
+"""Values for each step of a batch: a padded ``(batch, time, ...)`` tensor, or ``Packed``."""
+
+
 def values_of(x: Tensor | Packed) -> Tensor:
     """Return the per-step values of a padded or packed batch."""
     return x.values if isinstance(x, Packed) else x
 
 
-def like(x: Tensor | Packed, values: Tensor) -> Tensor | Packed:
+def like(x: Steps, values: Tensor) -> Steps:
     """Return per-step ``values``, packed if ``x`` is."""
     return x.with_values(values) if isinstance(x, Packed) else values

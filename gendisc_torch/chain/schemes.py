@@ -74,7 +74,7 @@ def repair_labels(labels: Sequence[str], scheme: str) -> list[str]:
     >>> repair_labels(["I-PER", "I-PER", "O", "I-LOC"], "BIOES")
     ['B-PER', 'E-PER', 'O', 'S-LOC']
     """
-    begin, inside, end, single = _letters(scheme)
+    begin, inside, end, single = tuple(_letters(scheme))
     repaired = list(labels)
     for start, stop, _ in find_spans(labels):
         letters = single if stop - start == 1 else begin + inside * (stop - start - 2) + end

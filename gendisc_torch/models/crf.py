@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from gendisc_torch.chain import LinearChain, Packed, TagConstraints
 from gendisc_torch.chain.backends import BackendName
-from gendisc_torch.chain.linear_chain import Reduction, Steps
-from gendisc_torch.chain.packed import values_of
+from gendisc_torch.chain.linear_chain import Reduction
+from gendisc_torch.chain.packed import Steps, values_of
 
 
 class CRF(nn.Module):

@@ -4,6 +4,7 @@
 Kernels see both as a flat array in which a row is an offset and a length.
 """
 
+import functools
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -23,6 +24,7 @@ CEILING = 16.0
 Counts = Literal["none", "total", "row"]
 
 
+@functools.cache
 def underflow_floor(dtype: torch.dtype) -> float:
     """Return the least sum of probabilities that is trusted; a smaller one is redone in log space.
 
@@ -65,6 +67,13 @@ class Scores(NamedTuple):
             return 0
         return self.transitions.shape[1] if self.per_step else 1
 
+    def counts_shape(self, counts: Counts) -> tuple[int, ...]:
+        """Return the shape of the table that ``Backend.expect`` gives."""
+        if counts == "none":
+            return (0,)
+        table = (self.num_tags + 2, self.num_tags)
+        return (self.num_rows, *table) if counts == "row" else table
+
     def kept(self, tags: Tensor | None = None) -> Tensor:
         """Return which steps exist: those neither masked nor labelled ``IGNORE``."""
         mask = self.emissions.new_ones(self.steps, dtype=torch.bool) if self.mask is None else self.mask
@@ -75,23 +84,32 @@ class Messages(NamedTuple):
     """The result of a scan. At a dropped step only ``previous`` is meaningful."""
 
     value: Tensor  # (batch,) float64: the log partition or best score, less the tags' score if tags are given
-    filtered: Tensor  # (*steps, tags) log alpha, this step's emission included, shifted to a maximum of 0
-    future: Tensor  # (*steps, tags) log beta, up to a constant; empty unless both directions ran
+    lattice: Tensor  # (1 or 2, *steps, tags): `filtered`, and `future` if both directions ran
     shift: Tensor  # steps: what was taken off alpha here
     previous: Tensor  # steps, int32: the time of the kept step before, or FIRST, or DROPPED
     last: Tensor  # (batch,) int32: the time of the last kept step, or -1
 
+    @property
+    def filtered(self) -> Tensor:
+        """Log alpha, this step's emission included, shifted to a maximum of 0."""
+        return self.lattice[0]
+
+    @property
+    def future(self) -> Tensor:
+        """Log beta, up to a constant for each step."""
+        return self.lattice[1]
+
     @classmethod
     def empty(cls, scores: Scores, both: bool) -> "Messages":
         """Allocate what a scan of ``scores`` fills."""
-        emissions, steps, rows = scores.emissions, scores.steps, scores.num_rows
+        new, rows = scores.emissions.new_empty, scores.num_rows
+        *steps, num_tags = scores.emissions.shape
         return cls(
-            value=emissions.new_empty(rows, dtype=torch.float64),
-            filtered=emissions.new_empty(emissions.shape),
-            future=emissions.new_empty(emissions.shape if both else (0, scores.num_tags)),
-            shift=emissions.new_empty(steps),
-            previous=emissions.new_empty(steps, dtype=torch.int32),
-            last=emissions.new_empty(rows, dtype=torch.int32),
+            new(rows, dtype=torch.float64),
+            new(1 + both, *steps, num_tags),
+            new(*steps),
+            new(*steps, dtype=torch.int32),
+            new(rows, dtype=torch.int32),
         )
 
 

@@ -33,14 +33,14 @@ def scan(scores: Scores, tags: Tensor | None, both: bool, maximum: bool) -> Mess
         value = -log_ratio(path_scores(scores, tags[None])[0], value)
     value = value.where(~value.isinf(), value.detach())
 
-    future = emissions.new_empty(0, scores.num_tags)
+    lattice = [filtered]
     if both:
         following, _ = links(kept.flip(1))
         if scores.per_step:  # a move is scored at its later step, which the reversed chain has just left
             moves = moves.flip(1).take_along_dim(following.clamp(min=0)[..., None, None], 1)
-        future = _steps(scores, _sweep(emissions.flip(1), following, moves.mT, scores.end, reduce)[0].flip(1))
-    filtered, shift, previous = (_steps(scores, part) for part in (filtered, finite(shift), previous.int()))
-    return Messages(value, filtered, future, shift, previous, last.int())
+        lattice.append(_sweep(emissions.flip(1), following, moves.mT, scores.end, reduce)[0].flip(1))
+    *lattice, shift, previous = (_steps(scores, part) for part in (*lattice, finite(shift), previous.int()))
+    return Messages(value, torch.stack(lattice), shift, previous, last.int())
 
 
 def expect(
@@ -198,7 +198,7 @@ def _row_weights(messages: Messages, weights: Tensor | None) -> Tensor:
     """Return each row's weight: 0 where it is impossible, NaN where its value is."""
     value = messages.value.detach()
     weights = torch.ones_like(value) if weights is None else weights
-    return weights.where(~value.isinf(), 0).where(~value.isnan(), nan).to(messages.filtered.dtype)
+    return weights.where(~value.isinf(), 0).where(~value.isnan(), nan).to(messages.lattice.dtype)
 
 
 def _one_hot(scores: Scores, tags: Tensor) -> Tensor:

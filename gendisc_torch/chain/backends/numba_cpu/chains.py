@@ -23,7 +23,9 @@ from gendisc_torch.checks import IGNORE
 Array = np.ndarray[Any, Any]
 
 GROUP = 4
-"""Rows in one matrix product. Four independent sums hide the latency of a multiply-add."""
+"""Rows in one matrix product, which share its loads."""
+
+Group = tuple[Vector, Vector, Vector, Vector]
 
 
 class Chains(NamedTuple):
@@ -43,11 +45,16 @@ class Lattice(NamedTuple):
     """``Messages`` as arrays, with one axis of steps."""
 
     value: Array
-    filtered: Array
-    future: Array
+    messages: Array  # (directions, steps, tags)
     shift: Array
     previous: Array
     last: Array
+
+
+@inline
+def padded_width(chains: Chains) -> int:
+    """Return the number of tags, rounded up to whole vectors."""
+    return -(-chains.emissions.shape[1] // LANES) * LANES
 
 
 @inline
@@ -97,18 +104,34 @@ def fill_panel(panel: Array, transitions: Array, block: int, best: bool) -> None
 
 
 @inline
-def sum_product(left: Array, first: int, right: Array, column: int, depth: int) -> tuple[Vector, ...]:
-    """Return ``left[first:first + GROUP, :depth] @ right[:depth, column:column + LANES]``, a vector for each row."""
-    a = b = c = d = full(right, 0.0)
-    for k in range(depth):
-        vector = load(right, (k, column))
-        a, b = a + vector * left[first, k], b + vector * left[first + 1, k]
-        c, d = c + vector * left[first + 2, k], d + vector * left[first + 3, k]
-    return a, b, c, d
+def _add_outer(sums: Group, left: Array, first: int, right: Array, column: int, k: int) -> Group:
+    (a, b, c, d), vector = sums, load(right, (k, column))
+    return (
+        a + vector * left[first, k],
+        b + vector * left[first + 1, k],
+        c + vector * left[first + 2, k],
+        d + vector * left[first + 3, k],
+    )
 
 
 @inline
-def max_product(left: Array, right: Array, depth: int) -> tuple[Vector, ...]:
+def sum_product(left: Array, first: int, right: Array, column: int, depth: int) -> Group:
+    """Return ``left[first:first + GROUP, :depth] @ right[:depth, column:column + LANES]``.
+
+    Even and odd terms are summed apart, as it takes eight independent sums to keep the multipliers busy.
+    """
+    zero = full(right, 0.0)
+    even = odd = (zero, zero, zero, zero)
+    for pair in range(depth // 2):
+        even = _add_outer(even, left, first, right, column, 2 * pair)
+        odd = _add_outer(odd, left, first, right, column, 2 * pair + 1)
+    if depth % 2:
+        even = _add_outer(even, left, first, right, column, max(depth - 1, 0))
+    return even[0] + odd[0], even[1] + odd[1], even[2] + odd[2], even[3] + odd[3]
+
+
+@inline
+def max_product(left: Array, right: Array, depth: int) -> Group:
     """Return the max-plus product of ``GROUP`` rows with a panel, a vector for each row."""
     a = b = c = d = full(right, -inf)
     for k in range(depth):

@@ -6,11 +6,13 @@ pool itself, through ``torch_parallel_for`` of its stable C interface.
 """
 
 import ctypes
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from llvmlite import binding, ir
 from numba import types
@@ -19,8 +21,9 @@ from numba.extending import intrinsic
 
 Kernel = Callable[..., Any]
 
-# Without Numba's runtime a kernel cannot allocate, and pays for no atomic reference counts in its loops.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
+# Only entry points allocate. What they call runs without Numba's runtime, and so without atomic reference counts.
+_INNER = {"_nrt": False, "no_cpython_wrapper": True, **_OPTIONS}
 
 _library = next(
     path
@@ -31,18 +34,40 @@ binding.add_symbol(
     "torch_parallel_for", ctypes.cast(ctypes.CDLL(str(_library)).torch_parallel_for, ctypes.c_void_p).value
 )
 
+# Numba's cache notices changes to an entry point's own file only, so its name is made to depend on the others.
+_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), *Path(__file__).parents[1].glob("interface.py")]
+_FINGERPRINT = f"{zlib.crc32(b''.join(source.read_bytes() for source in _SOURCES)):08x}"
+
 
 def inline(function: Kernel) -> Kernel:
     """Compile a piece of a kernel into each place that calls it."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(forceinline=True, **_INNER)(function)
 
 
 def kernel(function: Kernel) -> Kernel:
     """Compile an entry point, and keep it on disk if some cache folder is writable."""
+    function.__qualname__ += f"_{_FINGERPRINT}"
     try:
         return numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
     except RuntimeError:
         return numba.njit(nogil=True, **_OPTIONS)(function)
+
+
+@numba.njit(no_cpython_wrapper=True, **_OPTIONS)
+def scratch(like: Any, shape: tuple[int, ...]) -> Any:
+    """Return zeros in the dtype of ``like``, aligned so that no vector straddles two cache lines."""
+    size = 1
+    for length in shape:
+        size *= length
+    buffer = np.zeros(size + 64, like.dtype)
+    skip = -np.int64(buffer.ctypes.data) % 64 // buffer.itemsize
+    return buffer[skip : skip + size].reshape(shape)
+
+
+@inline
+def count_workers(threads: int, cycles: int) -> int:
+    """Return how many threads a job repays. Waking one costs about as much as 50,000 cycles of work."""
+    return max(1, min(threads, cycles // 50_000))
 
 
 def parallel(function: Kernel) -> Kernel:
@@ -50,7 +75,7 @@ def parallel(function: Kernel) -> Kernel:
 
     Each of the ``workers`` takes the next task until none is left, so uneven tasks balance.
     """
-    body = numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+    body = numba.njit(**_INNER)(function)
 
     @intrinsic
     def run(_: Any, tasks: Any, workers: Any, arguments: Any) -> Any:
@@ -86,4 +111,4 @@ def parallel(function: Kernel) -> Kernel:
 
         return types.none(types.int64, types.int64, arguments), generate
 
-    return run  # type: ignore[no-any-return]
+    return run

@@ -18,13 +18,14 @@ from gendisc_torch.chain.backends.numba_cpu.chains import (
     Lattice,
     fill_panel,
     matrix_into,
+    padded_width,
     sum_product,
 )
-from gendisc_torch.chain.backends.numba_cpu.compiling import inline, kernel, parallel
+from gendisc_torch.chain.backends.numba_cpu.compiling import count_workers, inline, kernel, parallel, scratch
 from gendisc_torch.chain.backends.numba_cpu.elementary import exp
 from gendisc_torch.chain.backends.numba_cpu.simd import (
     LANES,
-    any_lane,
+    first_lane,
     full,
     largest,
     load,
@@ -35,8 +36,11 @@ from gendisc_torch.chain.backends.numba_cpu.simd import (
     total,
 )
 
-PENDING = 64
+_PENDING = 64
 """Steps in one matrix product. Its sums are then added to the counts in float64."""
+
+_PARTIAL_SUMS = 2**25
+"""The most numbers in all the tasks' own counts, when only their total is wanted."""
 
 
 @inline
@@ -44,7 +48,7 @@ def _posterior(lattice: Lattice, step: int, mass: Array) -> tuple[float, float]:
     """Fill ``mass`` with alpha * beta / exp(peak), and return the peak and the reciprocal of the sum."""
     peaks, sums = full(mass, -inf), full(mass, 0.0)
     for block in range(0, len(mass), LANES):
-        scores = load_scores(lattice.filtered, (step, block)) + load_scores(lattice.future, (step, block))
+        scores = load_scores(lattice.messages, (0, step, block)) + load_scores(lattice.messages, (1, step, block))
         store(mass, (block,), scores)
         peaks = maximum(scores, peaks)
     peak = largest(peaks)
@@ -59,7 +63,7 @@ def _posterior(lattice: Lattice, step: int, mass: Array) -> tuple[float, float]:
 def _add_products(counts: Array, panels: Array, before: Array, after: Array, pending: int) -> None:
     """Add the moves of the pending steps to the counts."""
     num_tags = len(counts) - 2
-    for block in range(0, after.shape[1], LANES):
+    for block in range(0, num_tags, LANES):
         for first in range(0, num_tags, GROUP):
             sums = sum_product(before.T, first, after, block, pending)
             for k in range(GROUP):
@@ -87,8 +91,8 @@ def _expect_part(
     all_counts: Array,
     vectors: Array,
 ) -> None:
-    num_tags, width, counting = marginals.shape[1], vectors.shape[2], len(all_counts) > 0
-    before, after, mass = vectors[worker, :PENDING], vectors[worker, PENDING:-1], vectors[worker, -1]
+    num_tags, width, counting = marginals.shape[1], padded_width(chains), len(all_counts) > 0
+    before, after, mass = vectors[worker, :_PENDING], vectors[worker, _PENDING:-1], vectors[worker, -1, :width]
     counts, limit = all_counts[part if counting else 0], -scalar_log(chains.floor)
     row, matrix, pending = np.searchsorted(chains.offsets, bounds[part], side="right") - 1, 0, 0
 
@@ -123,21 +127,21 @@ def _expect_part(
             counts[chains.tags[source], tag] -= weight
         for block in range(0, width, LANES):
             emission = load_scores(chains.emissions, (step, block)) - lattice.shift[step]
-            future = load_scores(lattice.future, (step, block)) - peak
+            future = load_scores(lattice.messages, (1, step, block)) - peak
             target = (emission + load(panels, (matrix, block // LANES, num_tags, 0))) + future
-            store(before, (pending, block), exp(load_scores(lattice.filtered, (source, block))))
+            store(before, (pending, block), exp(load_scores(lattice.messages, (0, source, block))))
             store(after, (pending, block), exp(target) * (scale * weight))
-            if any_lane(target > limit):
+            if first_lane(target > limit) < LANES:
                 store(after, (pending, block), 0.0)
                 for k in range(num_tags):
-                    moves = load_scores(chains.transitions, (matrix, k, block)) + lattice.filtered[source, k]
+                    moves = load_scores(chains.transitions, (matrix, k, block)) + lattice.messages[0, source, k]
                     store(
                         counts,
                         (k, block),
                         load(counts, (k, block)) + exp((moves + emission) + future) * (scale * weight),
                     )
         pending += 1
-        if pending == PENDING:
+        if pending == _PENDING:
             _add_products(counts, panels[matrix], before, after, pending)
             pending = 0
     if pending:
@@ -146,15 +150,32 @@ def _expect_part(
 
 @kernel
 def expect_kernel(
-    chains: Chains,
-    panels: Array,
-    lattice: Lattice,
-    weights: Array,
-    bounds: Array,
-    marginals: Array,
-    counts: Array,
-    vectors: Array,
+    chains: Chains, lattice: Lattice, weights: Array, marginals: Array, counts: Array, threads: int
 ) -> None:
-    """Fill ``marginals``, and add the counts of steps ``bounds[part]`` to ``bounds[part + 1]`` to ``counts[part]``."""
-    _fill_panels(panels.shape[0] * panels.shape[1], len(vectors), (chains, panels))
-    _expect_part(len(bounds) - 1, len(vectors), (chains, panels, lattice, weights, bounds, marginals, counts, vectors))
+    """Fill ``marginals`` and ``counts``, which holds no table, one for all rows, or one for each."""
+    (steps, num_tags), width, counting = marginals.shape, padded_width(chains), len(counts) > 0
+    workers = count_workers(threads, steps * (50 + counting * num_tags * width // LANES))
+    panels = scratch(marginals, (counting * len(chains.transitions), width // LANES, num_tags + 1, LANES))
+    _fill_panels(len(panels) * width // LANES, workers, (chains, panels))
+
+    bounds, parts = chains.offsets, len(counts)
+    if len(counts) <= 1:
+        parts = max(1, min(4 * workers if workers > 1 else 1, _PARTIAL_SUMS // (num_tags * width if counting else 1)))
+        bounds = scratch(chains.offsets, (parts + 1,))
+        for part in range(parts + 1):
+            bounds[part] = part * steps // parts
+    sums = scratch(lattice.value, (counting * parts, num_tags + 2, width))
+    vectors = scratch(marginals, (workers, 2 * _PENDING + 1, width | LANES))  # an odd stride uses every cache set
+    _expect_part(parts, workers, (chains, panels, lattice, weights, bounds, marginals, sums, vectors))
+
+    for part in range(len(sums)):  # in a fixed order, so that the sum does not depend on which worker was quickest
+        table = part % len(counts)
+        for source in range(num_tags + 2):
+            for block in range(0, width, LANES):
+                if part != table:
+                    store(
+                        sums,
+                        (table, source, block),
+                        load(sums, (table, source, block)) + load(sums, (part, source, block)),
+                    )
+                store_scores(counts, (table, source, block), load(sums, (table, source, block)))

@@ -1,11 +1,13 @@
 """The forward and backward recursions.
 
 A step is a short chain of dependent instructions, so a task advances ``GROUP`` rows in lockstep: their
-steps overlap in the processor, and their messages share one matrix product.
+steps overlap in the processor, and their messages share one matrix product. When a row ends, the next takes its slot.
 """
 
 from math import inf, nan
 from math import log as scalar_log
+
+import numpy as np
 
 from gendisc_torch.chain.backends.interface import CEILING, DROPPED, FIRST
 from gendisc_torch.chain.backends.numba_cpu.chains import (
@@ -19,15 +21,16 @@ from gendisc_torch.chain.backends.numba_cpu.chains import (
     matrix_into,
     max_product,
     own_row,
+    padded_width,
     poisoned,
     sum_product,
 )
-from gendisc_torch.chain.backends.numba_cpu.compiling import inline, kernel, parallel
+from gendisc_torch.chain.backends.numba_cpu.compiling import count_workers, inline, kernel, parallel, scratch
 from gendisc_torch.chain.backends.numba_cpu.elementary import exp, log
 from gendisc_torch.chain.backends.numba_cpu.simd import (
     LANES,
     Vector,
-    any_lane,
+    first_lane,
     full,
     largest,
     load,
@@ -68,7 +71,7 @@ def _absorb(emissions: Array, step: int, incoming: Array, belief: Array, mass: A
         store(belief, (block,), scores)
         if not best:
             store(mass, (block,), exp(scores))
-    return shift  # type: ignore[no-any-return]
+    return shift
 
 
 @inline
@@ -117,6 +120,39 @@ def _finish(chains: Chains, lattice: Lattice, row: int, value: float) -> float:
     return 0.0 if gold > value else value - gold
 
 
+@inline
+def _seek(chains: Chains, lattice: Lattice, row: int, time: int, backward: int) -> int:
+    """Return the first kept time from ``time`` on, or -1. Going forward, mark the steps passed over."""
+    offset = chains.offsets[row]
+    while 0 <= time < chains.offsets[row + 1] - offset:
+        if is_kept(chains, offset + time):
+            return time
+        if not backward:
+            lattice.previous[offset + time] = DROPPED
+        time += 1 - 2 * backward
+    return -1
+
+
+@inline
+def _product_step(
+    belief: Array, mass: Array, panel: Array, incoming: Array, block: int, floor: float, best: bool
+) -> bool:
+    """Send one block of a group's messages by a matrix product. Write +inf, and say so, where a sum is too small."""
+    num_tags = len(panel) - 1
+    if best:
+        sums = max_product(belief, panel, num_tags)
+        for slot in range(GROUP):
+            store(incoming, (slot, block), sums[slot])
+        return False
+    peak, worst = load(panel, (num_tags, 0)), full(panel, -inf)
+    sums = sum_product(mass, 0, panel, 0, num_tags)
+    for slot in range(GROUP):
+        message = where(sums[slot] > floor, log(sums[slot]) + peak, where(peak > -inf, full(panel, inf), peak))
+        store(incoming, (slot, block), message)
+        worst = maximum(worst, message)
+    return first_lane(worst == inf) < LANES
+
+
 @parallel
 def _fill_panels(task: int, _: int, chains: Chains, transposed: Array, panels: Array, best: bool) -> None:
     matrices, blocks = panels.shape[1:3]
@@ -126,7 +162,7 @@ def _fill_panels(task: int, _: int, chains: Chains, transposed: Array, panels: A
 
 
 @parallel
-def _scan_group(
+def _scan_rows(
     task: int,
     worker: int,
     chains: Chains,
@@ -135,112 +171,74 @@ def _scan_group(
     lattice: Lattice,
     vectors: Array,
     cursors: Array,
-    group: int,
+    parts: int,
     best: bool,
 ) -> None:
-    num_tags, directions = chains.emissions.shape[1], len(panels)
-    backward, first_row = task % directions, task // directions * group
-    rows = min(group, len(lattice.value) - first_row)
+    """Scan one of ``parts`` runs of rows, in one direction."""
+    part, backward = divmod(task, len(panels))
+    next_row, stop = part * len(lattice.value) // parts, (part + 1) * len(lattice.value) // parts
     transitions, opening = (transposed, chains.end) if backward else (chains.transitions, chains.start)
     incoming, belief, mass = vectors[worker, 0], vectors[worker, 1], vectors[worker, 2]
-    # For each row: the time of its latest kept step, the time of its next or -1, and its sum of shifts.
-    latest, upcoming, shifts = cursors[worker, 0], cursors[worker, 1], cursors[worker, 2].view(lattice.value.dtype)
-    width, stride = belief.shape[1], 1 - 2 * backward
-
-    for slot in range(rows):
-        row = first_row + slot
-        latest[slot], shifts[slot] = FIRST, 0.0
-        upcoming[slot] = _seek(
-            chains, lattice, row, chains.offsets[row + 1] - chains.offsets[row] - 1 if backward else 0, stride
-        )
-        for block in range(0, width, LANES):
-            store(incoming, (slot, block), load_scores(opening, (own_row(opening, row), block)))
-
-    while True:
-        running = False
-        for slot in range(rows):
-            row, time = first_row + slot, upcoming[slot]
-            if time < 0:
-                continue
-            step = chains.offsets[row] + time
-            shift = _absorb(chains.emissions, step, incoming[slot], belief[slot], mass[slot], best)
-            kept, messages = (incoming, lattice.future) if backward else (belief, lattice.filtered)
-            for block in range(0, width, LANES):
-                store_scores(messages, (step, block), load(kept, (slot, block)))
-            if not backward:
-                lattice.shift[step], lattice.previous[step] = shift if shift > -inf else 0.0, latest[slot]
-                shifts[slot] += shift
-            latest[slot], upcoming[slot] = time, _seek(chains, lattice, row, time + stride, stride)
-            running |= upcoming[slot] >= 0
-        if not running:
-            break
-
-        for block in range(0, width, LANES):
-            unsafe = True
-            if not chains.per_step:
-                panel = panels[backward, matrix_into(chains, first_row, 0), block // LANES]
-                unsafe = _product_step(belief, mass, panel, incoming, block, rows, chains.floor, best)
-            if unsafe:
-                for slot in range(rows):
-                    if upcoming[slot] >= 0 and (chains.per_step or any_lane(load(incoming, (slot, block)) == inf)):
-                        matrix = matrix_into(chains, first_row + slot, max(latest[slot], upcoming[slot]))
-                        store(incoming, (slot, block), _log_step(belief[slot], transitions[matrix], block, best))
-
-    if not backward:
-        for slot in range(rows):
-            row, value = first_row + slot, shifts[slot]
-            if latest[slot] >= 0:
-                value += _close(belief[slot], chains.end[own_row(chains.end, row)], best)
-            lattice.value[row], lattice.last[row] = _finish(chains, lattice, row, value), latest[slot]
-
-
-@inline
-def _seek(chains: Chains, lattice: Lattice, row: int, time: int, stride: int) -> int:
-    """Return the first kept time from ``time`` on, or -1. Going forward, mark the steps passed over."""
-    offset = chains.offsets[row]
-    while 0 <= time < chains.offsets[row + 1] - offset:
-        if is_kept(chains, offset + time):
-            return time
-        if stride > 0:
-            lattice.previous[offset + time] = DROPPED
-        time += stride
-    return -1
-
-
-@inline
-def _product_step(
-    belief: Array, mass: Array, panel: Array, incoming: Array, block: int, rows: int, floor: float, best: bool
-) -> bool:
-    """Send one block of the group's messages by a matrix product, with +inf where a sum may have underflowed."""
-    num_tags = len(panel) - 1
-    if best:
-        sums = max_product(belief, panel, num_tags)
-        for slot in range(GROUP):
-            store(incoming, (slot, block), sums[slot])
-        return False
-    peak = load(panel, (num_tags, 0))
-    sums = sum_product(mass, 0, panel, 0, num_tags)
-    worst = full(panel, -inf)
+    stored, width, matrix = incoming if backward else belief, belief.shape[1], next_row * chains.matrices_per_row
+    # For each slot: its row, the time of its latest kept step, that of its next or -1, and its sum of shifts.
+    rows, latest, upcoming = cursors[worker, 0], cursors[worker, 1], cursors[worker, 2]
+    shifts = cursors[worker, 3].view(np.float64)
     for slot in range(GROUP):
-        if slot < rows:
-            message = where(sums[slot] > floor, log(sums[slot]) + peak, where(peak > -inf, full(panel, inf), peak))
-            store(incoming, (slot, block), message)
-            worst = maximum(worst, message)
-    return any_lane(worst == inf)
+        upcoming[slot] = -1
+
+    running = True
+    while running:
+        running = False
+        for slot in range(GROUP):
+            while upcoming[slot] >= 0 or next_row < stop:
+                if upcoming[slot] < 0:
+                    row, next_row = next_row, next_row + 1
+                    time = chains.offsets[row + 1] - chains.offsets[row] - 1 if backward else 0
+                    rows[slot], latest[slot], shifts[slot] = row, FIRST, 0.0
+                    upcoming[slot] = _seek(chains, lattice, row, time, backward)
+                    for block in range(0, width, LANES):
+                        store(incoming, (slot, block), load_scores(opening, (own_row(opening, row), block)))
+                row, time = rows[slot], upcoming[slot]
+                if time >= 0:
+                    step = chains.offsets[row] + time
+                    shift = _absorb(chains.emissions, step, incoming[slot], belief[slot], mass[slot], best)
+                    for block in range(0, width, LANES):
+                        store_scores(lattice.messages, (backward, step, block), load(stored, (slot, block)))
+                    if not backward:
+                        lattice.shift[step], lattice.previous[step] = shift if shift > -inf else 0.0, latest[slot]
+                        shifts[slot] += shift
+                    latest[slot], upcoming[slot] = time, _seek(chains, lattice, row, time + 1 - 2 * backward, backward)
+                if upcoming[slot] >= 0:
+                    running = True
+                    break
+                if not backward:
+                    closing = _close(belief[slot], chains.end[own_row(chains.end, row)], best) if time >= 0 else 0.0
+                    lattice.value[row], lattice.last[row] = _finish(chains, lattice, row, shifts[slot] + closing), time
+
+        for block in range(0, width if running else 0, LANES):
+            if chains.per_step or _product_step(
+                belief, mass, panels[backward, matrix, block // LANES], incoming, block, chains.floor, best
+            ):
+                for slot in range(GROUP):
+                    if upcoming[slot] >= 0 and (
+                        chains.per_step or first_lane(load(incoming, (slot, block)) == inf) < LANES
+                    ):
+                        moves = transitions[matrix_into(chains, rows[slot], max(latest[slot], upcoming[slot]))]
+                        store(incoming, (slot, block), _log_step(belief[slot], moves, block, best))
 
 
 @kernel
-def scan_kernel(
-    chains: Chains,
-    transposed: Array,
-    panels: Array,
-    lattice: Lattice,
-    vectors: Array,
-    cursors: Array,
-    group: int,
-    best: bool,
-) -> None:
-    directions, matrices, blocks = panels.shape[:3]
-    workers, groups = len(vectors), -(-len(lattice.value) // group)
-    _fill_panels(directions * matrices * blocks, workers, (chains, transposed, panels, best))
-    _scan_group(directions * groups, workers, (chains, transposed, panels, lattice, vectors, cursors, group, best))
+def scan_kernel(chains: Chains, transposed: Array, lattice: Lattice, best: bool, threads: int) -> None:
+    """Fill ``lattice``, in as many directions as it has room for."""
+    (directions, steps, num_tags), rows, width = lattice.messages.shape, len(lattice.value), padded_width(chains)
+    workers = count_workers(threads, directions * steps * (50 + num_tags * width // LANES))
+    matrices = 0 if chains.per_step else len(chains.transitions)
+    panels = scratch(chains.emissions, (directions, matrices, width // LANES, num_tags + 1, LANES))
+    _fill_panels(directions * matrices * width // LANES, workers, (chains, transposed, panels, best))
+
+    # More parts balance uneven rows among the workers, but a part needs several rows for each slot to keep it full.
+    fewest = -(-workers // directions)
+    parts = rows if matrices > 1 else min(rows, fewest * max(1, min(8, rows // (4 * GROUP * fewest))))
+    vectors = scratch(chains.emissions, (workers, 4, GROUP, width))
+    cursors = scratch(chains.offsets, (workers, 8, GROUP))  # the spare rows keep workers off each other's cache lines
+    _scan_rows(directions * parts, workers, (chains, transposed, panels, lattice, vectors, cursors, parts, best))

@@ -24,7 +24,7 @@ Vector = Any
 class VectorType(types.Type):
     def __init__(self, element: types.Type) -> None:
         self.element = element
-        super().__init__(f"Vector({element})")  # type: ignore[no-untyped-call]
+        super().__init__(f"Vector({element})")
 
 
 @register_model(VectorType)
@@ -137,12 +137,14 @@ def total(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def any_lane(_: Any, condition: Any) -> Any:
-    def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        bits = ir.IntType(LANES)
-        return builder.icmp_unsigned("!=", builder.bitcast(values[0], bits), bits(0))
+def first_lane(_: Any, condition: Any) -> Any:
+    """Return the index of the first true lane, or ``LANES`` if there is none."""
 
-    return types.boolean(condition), generate
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        zeros = builder.cttz(builder.bitcast(values[0], ir.IntType(LANES)), cgutils.false_bit)
+        return builder.zext(zeros, ir.IntType(64))
+
+    return types.int64(condition), generate
 
 
 def _locate(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, Any]:

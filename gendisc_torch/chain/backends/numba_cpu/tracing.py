@@ -3,13 +3,25 @@
 The scan keeps no back-pointers. Finding the one that is needed takes O(tags) a step, against O(tags^2) for all.
 """
 
-from math import exp, inf, isfinite
+from math import inf, isfinite
 
 import numba
 
 from gendisc_torch.chain.backends.interface import DROPPED
-from gendisc_torch.chain.backends.numba_cpu.chains import Array, Chains, Lattice, matrix_into, own_row
-from gendisc_torch.chain.backends.numba_cpu.compiling import inline, kernel, parallel
+from gendisc_torch.chain.backends.numba_cpu.chains import Array, Chains, Lattice, matrix_into, own_row, padded_width
+from gendisc_torch.chain.backends.numba_cpu.compiling import count_workers, inline, kernel, parallel, scratch
+from gendisc_torch.chain.backends.numba_cpu.elementary import exp
+from gendisc_torch.chain.backends.numba_cpu.simd import (
+    LANES,
+    Vector,
+    first_lane,
+    full,
+    largest,
+    load_scores,
+    maximum,
+    store,
+    total,
+)
 from gendisc_torch.checks import IGNORE
 
 
@@ -20,23 +32,43 @@ def _onward(chains: Chains, transposed: Array, row: int, later: int, tag: int) -
 
 
 @inline
+def _choices(belief: Array, onward: Array, block: int) -> Vector:
+    return load_scores(belief, (block,)) + load_scores(onward, (block,))
+
+
+@inline
+def _peak(belief: Array, onward: Array) -> float:
+    peaks = full(belief, -inf)
+    for block in range(0, len(belief), LANES):
+        peaks = maximum(_choices(belief, onward, block), peaks)
+    return largest(peaks)
+
+
+@inline
 def _argmax(belief: Array, onward: Array) -> int:
-    best, peak = 0, belief[0] + onward[0]
-    for tag in range(1, len(belief)):
-        score = belief[tag] + onward[tag]
-        best = tag if score > peak else best
-        peak = max(peak, score)
+    """Return the first tag at which belief + onward peaks."""
+    if len(belief) <= 10:  # over before a reduction across lanes would be
+        peak, best = belief[0] + onward[0], 0
+        for tag in range(1, len(belief)):
+            score = belief[tag] + onward[tag]
+            peak, best = max(peak, score), tag if score > peak else best
+        return best
+    peak, best = _peak(belief, onward), len(belief) - 1
+    for block in range(0, len(belief), LANES):
+        lane = first_lane(_choices(belief, onward, block) == peak)
+        best = min(best, block + lane if lane < LANES else best)
     return best
 
 
 @inline
-def _draw(belief: Array, onward: Array, best: int, uniform: float, mass: Array) -> int:
+def _draw(belief: Array, onward: Array, uniform: float, mass: Array) -> int:
     """Return the last possible tag that the cumulative distribution of softmax(belief + onward) reaches."""
-    total = 0.0
-    for tag in range(len(belief)):
-        mass[tag] = exp((belief[tag] + onward[tag]) - (belief[best] + onward[best]))
-        total += mass[tag]
-    drawn, remaining = best, uniform * total
+    peak, sums = _peak(belief, onward), full(belief, 0.0)
+    for block in range(0, len(belief), LANES):
+        vector = exp(_choices(belief, onward, block) - peak)
+        store(mass, (block,), vector)
+        sums = sums + vector
+    drawn, remaining = 0, uniform * total(sums)
     for tag in range(len(belief)):
         drawn = tag if (remaining >= 0) & (mass[tag] > 0) else drawn
         remaining -= mass[tag]
@@ -53,11 +85,9 @@ def _trace_row(
         if lattice.previous[step] == DROPPED or not isfinite(lattice.value[row]):
             paths[path, step] = IGNORE
             continue
-        onward = _onward(chains, transposed, row, later, tag)
-        tag, later = _argmax(lattice.filtered[step], onward), step - offset
-        if len(noise):
-            tag = _draw(lattice.filtered[step], onward, tag, noise[path, step], mass[worker])
-        paths[path, step] = tag
+        belief, onward = lattice.messages[0, step], _onward(chains, transposed, row, later, tag)
+        tag = _draw(belief, onward, noise[path, step], mass[worker]) if len(noise) else _argmax(belief, onward)
+        paths[path, step], later = tag, step - offset
 
 
 @inline
@@ -91,12 +121,12 @@ def _search_row(
     for step in range(stop - 1, offset - 1, -1):
         if lattice.previous[step] == DROPPED or not possible:
             continue
-        belief, found = lattice.filtered[step], 0
+        belief, found = lattice.messages[0, step], 0
         for parent in range(size):
             onward = _onward(chains, transposed, row, later, links[offset + max(later, 0), parent] % num_tags)
-            best = _argmax(belief, onward)
+            peak = _peak(belief, onward)
             for tag in range(num_tags):
-                regret = beam[parent] + ((belief[best] + onward[best]) - (belief[tag] + onward[tag]))
+                regret = beam[parent] + (peak - (belief[tag] + onward[tag]))
                 if regret < (ranked[n - 1] if found == n else inf):
                     _insert(ranked, ranked_links, min(found, n - 1), regret, parent * num_tags + tag)
                     found = min(found + 1, n)
@@ -116,19 +146,24 @@ def _search_row(
 
 
 @kernel
-def trace_kernel(chains: Chains, transposed: Array, lattice: Lattice, noise: Array, paths: Array, mass: Array) -> None:
-    _trace_row(len(paths) * len(lattice.value), len(mass), (chains, transposed, lattice, noise, paths, mass))
+def trace_kernel(chains: Chains, transposed: Array, lattice: Lattice, noise: Array, paths: Array, threads: int) -> None:
+    """Fill ``paths`` with draws if there is ``noise``, and else with the best path."""
+    width = padded_width(chains)
+    workers = count_workers(threads, paths.size * (30 + width))
+    mass = scratch(noise, (workers, width + LANES))
+    _trace_row(len(paths) * len(lattice.value), workers, (chains, transposed, lattice, noise, paths, mass))
 
 
 @kernel
 def search_kernel(
-    chains: Chains,
-    transposed: Array,
-    lattice: Lattice,
-    links: Array,
-    paths: Array,
-    regrets: Array,
-    floats: Array,
-    integers: Array,
+    chains: Chains, transposed: Array, lattice: Lattice, paths: Array, regrets: Array, threads: int
 ) -> None:
-    _search_row(len(lattice.value), len(floats), (chains, transposed, lattice, links, paths, regrets, floats, integers))
+    """Fill ``paths`` with the best paths, and ``regrets`` with how far each scores below the first."""
+    n, steps = paths.shape
+    workers = count_workers(threads, paths.size * (30 + padded_width(chains)))
+    links, floats, integers = (
+        scratch(paths, (steps, n)),
+        scratch(regrets, (workers, 2, n + LANES)),
+        scratch(paths, (workers, n + LANES)),
+    )
+    _search_row(len(lattice.value), workers, (chains, transposed, lattice, links, paths, regrets, floats, integers))

@@ -87,7 +87,7 @@ def _walk(kernel: Any, programs: int, scores: Scores, messages: Messages, *argum
     _launch(
         kernel,
         (programs,),
-        *(scores.transitions, scores.end, scores.offsets, messages.value, messages.filtered, messages.previous),
+        *(scores.transitions, scores.end, scores.offsets, messages.value, messages.lattice, messages.previous),
         *(*arguments, scores.num_rows, *_sizes(scores), _stride(scores.end)),
         BLOCK=block,
         PER_STEP=scores.per_step,

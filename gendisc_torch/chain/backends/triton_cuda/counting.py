@@ -20,6 +20,7 @@ from gendisc_torch.chain.backends.triton_cuda.pieces import (
     kernel,
     load_tile,
     nan_unless,
+    num_steps,
     pick,
 )
 
@@ -82,7 +83,6 @@ def expect_kernel(
     weights: Pointer,
     value: Pointer,
     filtered: Pointer,
-    future: Pointer,
     shifts: Pointer,
     previous: Pointer,
     last: Pointer,
@@ -106,6 +106,7 @@ def expect_kernel(
     part, splits = tl.program_id(0), tl.num_programs(0) // groups
     targets, sources = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.program_id(2) * TILE + tl.arange(0, TILE)
     writes = targets < tl.where(tl.program_id(2) == 0, num_tags, 0)
+    future = filtered + num_steps(offsets, num_rows, width) * num_tags
     dtype: tl.constexpr = filtered.dtype.element_ty
     moved, started, ended = tl.zeros([TILE, TILE], dtype), tl.zeros([TILE], dtype), tl.zeros([TILE], dtype)
 

@@ -66,6 +66,12 @@ def extent(offsets: Pointer, row: Block, width: Size) -> tuple[Block, Block]:
 
 
 @triton.jit
+def num_steps(offsets: Pointer, num_rows: Size, width: Size) -> Block:
+    """Return the steps in all rows, as int64."""
+    return tl.cast(num_rows, tl.int64) * width if offsets is None else tl.load(offsets + num_rows)
+
+
+@triton.jit
 def matrix_into(transitions: Pointer, time: Block, num_tags: Size, PER_STEP: tl.constexpr) -> Pointer:
     """Return the transitions that lead into a step, given the first of its row."""
     if PER_STEP:

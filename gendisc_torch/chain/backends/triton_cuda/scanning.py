@@ -19,6 +19,7 @@ from gendisc_torch.chain.backends.triton_cuda.pieces import (
     load_tile,
     matrix_into,
     nan_unless,
+    num_steps,
     poisoned,
 )
 
@@ -97,8 +98,7 @@ def scan_kernel(
     offsets: Pointer,
     tags: Pointer,
     value: Pointer,
-    filtered: Pointer,
-    future: Pointer,
+    lattice: Pointer,
     shifts: Pointer,
     previous: Pointer,
     last: Pointer,
@@ -127,7 +127,7 @@ def scan_kernel(
     start += row * start_stride
     end += row * end_stride
     moves = tl.where(forward, transitions, transposed) + row * matrices_per_row * num_tags * num_tags
-    messages = tl.where(forward, filtered, future)
+    messages = lattice + tl.program_id(1) * num_steps(offsets, tl.num_programs(0), width) * num_tags
     if RESIDENT:
         tile = poisoned(load_tile(moves, lanes, lanes, num_tags))
         peak = tl.max(tile, 0)

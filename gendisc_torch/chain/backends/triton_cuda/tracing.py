@@ -17,6 +17,7 @@ from gendisc_torch.chain.backends.triton_cuda.pieces import (
     kernel,
     load_step,
     matrix_into,
+    num_steps,
     pick,
 )
 
@@ -67,7 +68,7 @@ def trace_kernel(
     """Choose y[t] from alpha[t, :] + transition[:, y[t + 1]]: its argmax, or a draw from its softmax."""
     path, row = tl.program_id(0).to(tl.int64) // num_rows, tl.program_id(0).to(tl.int64) % num_rows
     first, length = extent(offsets, row, width)
-    out = path * _num_steps(offsets, num_rows, width) + first
+    out = path * num_steps(offsets, num_rows, width) + first
     lanes = tl.arange(0, BLOCK)
     transitions += row * matrices_per_row * num_tags * num_tags
     possible = tl.abs(tl.load(value + row)) < INF
@@ -87,11 +88,6 @@ def trace_kernel(
             later = time
         tl.store(paths + out + time, tl.where(link != DROPPED, tag, IGNORE))
         belief, link = ahead
-
-
-@triton.jit
-def _num_steps(offsets: Pointer, num_rows: Size, width: Size) -> Block:
-    return tl.cast(num_rows, tl.int64) * width if offsets is None else tl.load(offsets + num_rows)
 
 
 @kernel
@@ -164,7 +160,7 @@ def search_kernel(
 
     tl.store(regrets + slots.to(tl.int64) * num_rows + row, regret, slots < n)
     tl.debug_barrier()  # each thread now reads links that others wrote
-    out = paths + slots.to(tl.int64) * _num_steps(offsets, num_rows, width) + first
+    out = paths + slots.to(tl.int64) * num_steps(offsets, num_rows, width) + first
     slot = slots
     for time in range(length):
         tagged = tl.where(tl.load(previous + first + time, possible, DROPPED) != DROPPED, regret, INF) < INF

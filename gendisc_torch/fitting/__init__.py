@@ -1,0 +1,5 @@
+"""Iterative fitting."""
+
+from gendisc_torch.fitting.lbfgs import FitReport, minimize
+
+__all__ = ["FitReport", "minimize"]

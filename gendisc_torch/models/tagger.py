@@ -1,0 +1,80 @@
+"""What follows from p(tags | x), for any model that scores the steps of a chain itself."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from gendisc_torch import matrices
+from gendisc_torch.chain import LinearChain, Packed
+from gendisc_torch.chain.inputs import step_mask, step_tags
+from gendisc_torch.chain.linear_chain import Reduction
+from gendisc_torch.chain.packed import Steps, like, values_of
+from gendisc_torch.checks import IGNORE, as_integers, require_shape
+
+
+class Tagger(nn.Module, ABC):
+    """A module that turns a padded ``(batch, time, ...)`` or ``Packed`` input into a ``LinearChain``."""
+
+    @abstractmethod
+    def chain(self, x: Steps, mask: Tensor | None) -> LinearChain[Steps]:
+        """Return p(tags | x), for an ``x`` whose dropped steps hold zeros."""
+
+    def forward(self, x: Steps, *, mask: Tensor | None = None, lengths: Tensor | None = None) -> LinearChain[Steps]:
+        """Return the distribution p(tags | x).
+
+        Args:
+            x: ``(batch, time, ...)`` inputs, or ``Packed``.
+            mask: ``(batch, time)``, 0 where there is no step.
+            lengths: ``(batch,)``, instead of ``mask``.
+        """
+        mask = step_mask(x, mask, lengths)
+        return self.chain(x if mask is None else like(x, matrices.clear_rows(values_of(x), mask)), mask)
+
+    def loss(
+        self,
+        x: Steps,
+        tags: Tensor | Packed,
+        *,
+        mask: Tensor | None = None,
+        lengths: Tensor | None = None,
+        reduction: Reduction = "mean",
+    ) -> Tensor:
+        """Return -log p(tags | x), without any penalty; see :meth:`LinearChain.loss`."""
+        x, tags, mask = drop_steps(x, tags, mask, lengths)
+        chain: LinearChain[Steps] = self(x, mask=mask)
+        return chain.loss(tags, reduction=reduction)
+
+    def decode(self, x: Steps, *, mask: Tensor | None = None, lengths: Tensor | None = None) -> Steps:
+        """Return the ``(batch, time)`` best tags, with -100 where masked."""
+        chain: LinearChain[Steps] = self(x, mask=mask, lengths=lengths)
+        return chain.decode()
+
+
+def drop_steps(
+    x: Steps, tags: Tensor | Packed, mask: Tensor | None, lengths: Tensor | None
+) -> tuple[Steps, Tensor, Tensor | None]:
+    """Return the inputs, tags and mask, with zeros and -100 in place of whatever a dropped step held."""
+    values, labels, mask = values_of(x), step_tags(x, tags), step_mask(x, mask, lengths)
+    steps, kept = values.shape[: 1 if isinstance(x, Packed) else 2], mask
+    if labels.dtype == torch.bool:
+        require_shape(labels, "boolean tags", (*steps, labels.shape[-1]))
+    else:
+        require_shape(labels, "tags", steps)
+        labels = as_integers(labels, "tags")
+        labels = labels if mask is None else labels.where(mask, IGNORE)
+        kept = labels != IGNORE
+    return x if kept is None else like(x, matrices.clear_rows(values, kept)), labels, mask
+
+
+def require_a_move(moves: Tensor) -> None:
+    """Refuse to fit a chain to data that hold no move."""
+    if not moves.any():
+        raise ValueError("no sequence has two steps: x is (batch, time, ...), so a single sequence is (1, time, ...)")
+
+
+def step_rows(x: Tensor | Packed) -> Tensor:
+    """Return the row that each step belongs to."""
+    if isinstance(x, Packed):
+        return torch.repeat_interleave(x.lengths)
+    return torch.arange(x.shape[0], device=x.device)[:, None].expand(x.shape[:2])
