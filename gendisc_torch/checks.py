@@ -18,7 +18,7 @@ def refuse(bad: Tensor, values: Tensor, name: str, rule: str) -> None:
     """Raise a ``ValueError`` naming the first of ``values`` where ``bad`` holds. This reads the device."""
     if bad.any():
         place = bad.nonzero()[0].tolist()
-        raise ValueError(f"{name}{place} is {values[tuple(place)].item()}, but {rule}")
+        raise ValueError(f"{name}{place or ''} is {values[tuple(place)].item()}, but {rule}")
 
 
 def require(good: Tensor, values: Tensor, name: str, rule: str) -> None:

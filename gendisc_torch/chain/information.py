@@ -9,7 +9,7 @@ from torch import Tensor
 from gendisc_torch.chain import ops
 from gendisc_torch.chain.backends import reference
 from gendisc_torch.chain.backends.interface import Scores
-from gendisc_torch.chain.logspace import finite, widen
+from gendisc_torch.chain.logspace import cap, finite, widen
 
 _COUNTS_AT_ONCE = 2**22  # each row has its own (tags, tags) counts, so rows with many tags go a few at a time
 
@@ -22,7 +22,7 @@ def entropy(backend: str, p: Scores) -> Tensor:
 def divergence(backend: str, p: Scores, q: Scores) -> Tensor:
     """Return KL(p || q) = H(p, q) - H(p), where H(p, q) = log Z_q - E_p[score_q]."""
     pairs = [_cross_entropies(backend, *rows) for rows in zip(_groups(p, q), _groups(q, p), strict=True)]
-    return torch.cat([_at_least_zero(cross - own) for own, cross in pairs])
+    return torch.cat([(0.0 - cap(own - cross, 0)).where(cross != inf, inf) for own, cross in pairs])
 
 
 def _cross_entropies(backend: str, p: Scores, *others: Scores) -> list[Tensor]:
@@ -54,7 +54,7 @@ def _cross_entropies(backend: str, p: Scores, *others: Scores) -> list[Tensor]:
         log_partition = (
             messages.value if q is p else ops.scan(backend, q, None, both=torch.is_grad_enabled(), maximum=False).value
         )
-        cross = _at_least_zero(finite(log_partition) - finite(expected))
+        cross = 0.0 - cap(finite(expected) - finite(log_partition), 0)
         results.append(cross.where(expected != -inf, inf).where(messages.value != -inf, 0))
     return results
 
@@ -63,11 +63,6 @@ def _expectation(probabilities: Tensor, scores: Tensor) -> Tensor:
     """Return ``probabilities * scores``, in which a score of probability 0 counts for nothing."""
     scores = scores.where(probabilities != 0, 0)
     return (probabilities * finite(scores)).where(scores != -inf, -inf)
-
-
-def _at_least_zero(values: Tensor) -> Tensor:
-    """Remove what rounding left below zero, keeping the gradient."""
-    return values - values.detach().clamp(max=0)
 
 
 def _groups(scores: Scores, partner: Scores) -> Iterator[Scores]:

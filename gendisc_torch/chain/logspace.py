@@ -11,6 +11,11 @@ def finite(scores: Tensor) -> Tensor:
     return scores.where(scores != -inf, 0)
 
 
+def cap(values: Tensor, limit: float) -> Tensor:
+    """Cut off what rounding has put above ``limit``, leaving the gradient as it was."""
+    return values - (values.detach() - limit).clamp(min=0)
+
+
 def widen(values: Tensor) -> Tensor:
     """Cast to float64, on the devices that have it."""
     return values.to(torch.float32 if values.is_mps else torch.float64)
@@ -32,6 +37,5 @@ def log_normalize(scores: Tensor) -> Tensor:
 
 def log_ratio(part: Tensor, whole: Tensor) -> Tensor:
     """Return log(part / whole) from the two logs: at most 0, and -inf with zero gradient if ``part`` is."""
-    ratio = finite(part) - finite(whole)
-    ratio = ratio - ratio.detach().clamp(min=0)  # rounding must not give a probability above 1
+    ratio = cap(finite(part) - finite(whole), 0)  # rounding must not give a probability above 1
     return ratio.where((part != -inf) | whole.isnan(), -inf)

@@ -63,7 +63,7 @@ class _SupervisedModule(LightningModule):
             )
         else:
             right, kept = predicted == labels, labels != IGNORE
-        self.mean_loss.update(losses, counted)
+        self.mean_loss.update(losses[counted])
         self.accuracy.update(right, kept & batch[2].bool() if len(batch) > 2 else kept)
         self.log_dict(
             {f"{stage}_loss": self.mean_loss, f"{stage}_accuracy": self.accuracy}, prog_bar=True, batch_size=len(losses)

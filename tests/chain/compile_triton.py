@@ -38,14 +38,15 @@ def describe(compiled):
         file.flush()
         dump = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = subprocess.run(dump, capture_output=True, text=True, check=True).stdout
+    orders = dict(re.findall(r"^(#\w+) = #ttg.blocked<.*order = \[(.*?)\]", compiled.asm["ttgir"], re.MULTILINE))
+    reduced = re.findall(r"\}\) : \(tensor<\d+x\d+xf\d+, (#blocked\d*)>\)", compiled.asm["ttgir"])
     return {
         "kernel": compiled.name,
         "hash": compiled.hash,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared_bytes": compiled.metadata.shared,
-        "matrix_orders": sorted(set(re.findall(r"order = \[(\d, \d)\]", compiled.asm["ttgir"]))),
-        "shuffles": compiled.asm["ptx"].count("shfl.sync"),
+        "reduced_orders": sorted({orders[layout] for layout in reduced}),
     }
 
 
@@ -69,7 +70,7 @@ def main(capability, cases):
     reports = []
 
     def launch(kernel, grid, *arguments, **constants):
-        reports[-1].append(describe(kernel.warmup(*arguments, grid=grid, **constants)))
+        reports[-1].append(describe(kernel.warmup(*arguments, grid=grid, **constants, enable_fp_fusion=True)))
 
     triton_cuda._launch = launch
     for case in cases:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gendisc_torch.chain.backends.interface import CEILING, DROPPED, FIRST, Counts, Messages, Scores
-from gendisc_torch.chain.logspace import finite, log_normalize, log_ratio, logsumexp, widen
+from gendisc_torch.chain.logspace import cap, finite, log_normalize, log_ratio, logsumexp, widen
 from gendisc_torch.chain.packed import Packed
 from gendisc_torch.checks import IGNORE
 
@@ -28,7 +28,7 @@ def scan(scores: Scores, tags: Tensor | None, both: bool, maximum: bool) -> Mess
     _, filtered, shift = _sweep(emissions, previous, moves, scores.start, reduce)
     closing = reduce(filtered[:, -1] + scores.end, -1).where(last >= 0, 0)
     value = widen(shift).sum(1) + closing
-    value = value.where(value < inf, nan)
+    value = value * torch.ones_like(value).where(value < inf, nan)  # a product, so that the gradient is NaN too
     if tags is not None:
         value = -log_ratio(path_scores(scores, tags[None])[0], value)
     value = value.where(~value.isinf(), value.detach())
@@ -163,7 +163,7 @@ def _sweep(
         kept = before != DROPPED
         incoming = reduce(belief[..., None] + move, 1).where((before >= 0)[:, None], start)
         shift = (incoming + emission).detach().amax(-1).where(kept, 0)
-        belief = ((emission - finite(shift)[:, None]) + incoming).clamp(max=CEILING).where(kept[:, None], belief)
+        belief = cap((emission - finite(shift)[:, None]) + incoming, CEILING).where(kept[:, None], belief)
         steps.append((incoming, belief, shift))
     incomings, beliefs, shifts = zip(*steps, strict=True)
     return torch.stack(incomings, 1), torch.stack(beliefs, 1), torch.stack(shifts, 1)

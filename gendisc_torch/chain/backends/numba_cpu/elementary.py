@@ -1,4 +1,4 @@
-"""The exponential and the logarithm of a vector, to within two units in the last place.
+"""The exponential and the logarithm of a vector, to within three units in the last place.
 
 LLVM would call the C library once for each lane. Both functions here split off a power of two and sum
 a Taylor series, whose length follows from the precision.

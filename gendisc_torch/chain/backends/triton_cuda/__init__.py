@@ -101,7 +101,7 @@ def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: An
         raise ValueError(f"the triton backend runs on CUDA, but the scores are on {arguments[0].device}")
     if grid[0] > 0:
         with torch.cuda.device_of(arguments[0]):
-            kernel[grid](*arguments, **constants)
+            kernel[grid](*arguments, **constants, enable_fp_fusion=True)  # Triton's default is changing
 
 
 def _sizes(scores: Scores) -> tuple[int, int, int]:

@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+from gendisc_torch.cli import main
+
+
+@pytest.fixture
+def compare(tmp_path):
+    def run(*arguments):
+        main(["compare", "--json", str(tmp_path / "out.json"), *map(str, arguments)])
+        report = json.loads((tmp_path / "out.json").read_text())
+        assert report["backend"] in ("numba", "triton")
+        assert all(result["fit_seconds"] > 0 for result in report["models"].values())
+        return {name: result["accuracy"] for name, result in report["models"].items()}
+
+    return run
+
+
+def treebank(path, *sentences):
+    lines = []
+    for sentence in sentences:
+        tokens = (token.split("/") for token in sentence.split())
+        lines += [
+            *("\t".join([str(number), word, "_", tag, *"______"]) for number, (word, tag) in enumerate(tokens, 1)),
+            "",
+        ]
+    path.write_text("\n".join(lines))
+    return path
+
+
+def test_dates(compare, capsys):
+    accuracy, shown = compare(), capsys.readouterr()
+    assert 0.7 < accuracy["naive_bayes"] < accuracy["hmm"] < accuracy["logistic_regression"] < accuracy["crf"]
+    assert "YYYYMMDD" in shown.out
+    assert f"{accuracy['crf']:.4f}" in shown.out
+    assert "fitting CRF" in shown.err
+
+
+def test_english_web_treebank(compare, shared_data):
+    train, test = (shared_data(f"ud_english_ewt/en_ewt-ud-{part}.conllu.gz") for part in ("train", "test"))
+    accuracy = compare(train, "--test", test)
+    assert accuracy["hmm"] >= 0.92
+    assert accuracy["crf"] >= 0.94
+
+
+def test_a_tag_unseen_in_training_is_an_error_and_is_reported(compare, tmp_path, capsys):
+    train = treebank(tmp_path / "train", *["the/DET cat/NOUN"] * 5)
+    assert set(compare(train, "--test", treebank(tmp_path / "test", "the/DET cat/PROPN")).values()) == {0.5}
+    assert "never occurs in training count as errors: there are 1" in capsys.readouterr().out
+
+
+def test_a_fifth_is_held_out(compare, tmp_path, capsys):
+    assert set(compare(treebank(tmp_path / "all", *["the/DET cat/NOUN"] * 10)).values()) == {1}
+    assert "Training on 8 sentences (16 words), testing on 2 sentences (4 words)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent"], "No such file"),
+        (["--test", "one"], "--test needs a TRAIN file"),
+        (["one"], "one sentence cannot be split"),
+        (["words"], "no training sentence has two words"),
+        (["wide", "--test", "one"], "501 different tags"),
+        (["one", "--json", "./one"], "would overwrite an input"),
+        (["--json", "absent/out.json"], "a folder that exists"),
+    ],
+)
+def test_faults_end_with_one_line(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    treebank(tmp_path / "one", "the/DET cat/NOUN")
+    treebank(tmp_path / "words", "the/DET", "cat/NOUN")
+    treebank(tmp_path / "wide", " ".join(f"a/{number}" for number in range(501)))
+    with pytest.raises(SystemExit, match=rf"\Agendisc: error: .*{message}.*\Z"):
+        main(["compare", *arguments])

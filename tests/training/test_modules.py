@@ -1,0 +1,112 @@
+import runpy
+import sys
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import gendisc_torch as gd
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+
+MODELS = {
+    "naive_bayes": lambda: gd.MultinomialNB(4, 3),
+    "hmm": lambda: gd.HMM(gd.emissions.Multinomial(4, 3)),
+    "logistic_regression": lambda: gd.LogisticRegression(4, 3, l2=10),
+    "crf": lambda: gd.LinearCRF(4, 3, l2=10),
+}
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lambda **options: lightning.Trainer(default_root_dir=tmp_path, devices=1, **quiet, **options)
+
+
+def data_for(name):
+    """Return a batch of everything, and the same as arguments of ``fit``."""
+    tags = (torch.arange(5) + torch.randint(3, (50, 1))) % 3
+    x, mask = torch.poisson(1 + 2 * torch.eye(4)[tags]), torch.rand(50, 5) > 0.2
+    if name in ("hmm", "crf"):
+        return (x, tags, mask), {"mask": mask}
+    return (x.flatten(0, 1), tags.where(mask, -100).flatten()), {}
+
+
+@pytest.mark.parametrize("name", ["naive_bayes", "hmm"])
+@pytest.mark.parametrize("validate", [False, True])
+def test_counting_in_batches_equals_fit(trainer, name, validate):
+    batch, options = data_for(name)
+    expected, loader = MODELS[name]().fit(*batch[:2], **options), DataLoader(TensorDataset(*batch), 7)
+    run = trainer(max_epochs=2)
+    run.fit(gd.training.GenerativeModule(MODELS[name]()), loader, loader if validate else None)
+    loaded = gd.training.GenerativeModule.load_from_checkpoint(
+        run.checkpoint_callback.best_model_path, "cpu", weights_only=True, model=MODELS[name]()
+    )
+    torch.testing.assert_close(loaded.model.state_dict(), expected.state_dict())
+    if validate:
+        predicted = expected.decode(batch[0], **options) if options else expected.predict(batch[0])
+        kept = options.get("mask", batch[1] != -100)
+        assert run.callback_metrics["val_accuracy"].item() == pytest.approx(
+            (predicted == batch[1])[kept].float().mean().item()
+        )
+        assert run.callback_metrics["val_loss"].item() == pytest.approx(
+            expected.loss(*batch[:2], **options).item(), rel=1e-5
+        )
+
+
+@pytest.mark.parametrize("name", ["logistic_regression", "crf"])
+def test_minibatches_minimise_what_fit_does(trainer, name):
+    batch, options = data_for(name)
+    optimum, model = MODELS[name]().fit(*batch[:2], **options).fit_report.objective, MODELS[name]()
+    loader = DataLoader(TensorDataset(*batch), len(batch[0]) // 5, shuffle=True)
+    trainer(max_epochs=60, enable_checkpointing=False).fit(gd.training.DiscriminativeModule(model), loader)
+    reached = model.loss(*batch[:2], **options, reduction="sum") + model.penalty()
+    assert reached.item() == pytest.approx(optimum, rel=5e-3)
+
+
+def test_packed_sparse_batches(trainer):
+    (x, tags, _), _ = data_for("crf")
+    batch = gd.Packed(x.flatten(0, 1).to_sparse_csr(), [5] * 50), gd.Packed(tags.flatten(), [5] * 50)
+    loader = DataLoader([batch], batch_size=None)
+    with pytest.raises(ValueError, match="pass num_examples"):
+        trainer(max_epochs=1).fit(gd.training.DiscriminativeModule(MODELS["crf"]()), loader)
+    for module in (
+        gd.training.DiscriminativeModule(MODELS["crf"](), num_examples=50),
+        gd.training.GenerativeModule(MODELS["hmm"]()),
+    ):
+        run = trainer(max_epochs=30, enable_checkpointing=False)
+        run.fit(module, loader)
+        assert run.test(module, loader, verbose=False)[0]["test_accuracy"] > 0.9
+        assert (run.predict(module, loader)[0].values == tags.flatten()).float().mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "least"), [("naive_bayes", 0.74), ("hmm", 0.76), ("logistic_regression", 0.85), ("crf", 0.89)]
+)
+def test_configs_run_as_shipped(tmp_path, monkeypatch, name, least):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(
+            sys,
+            "argv",
+            [
+                "train.py",
+                *arguments,
+                "--config",
+                str(ROOT / "configs" / f"{name}.yaml"),
+                "--trainer.logger",
+                "CSVLogger",
+                "--trainer.logger.save_dir",
+                ".",
+            ],
+        )
+        runpy.run_path(ROOT / "scripts" / "train.py", run_name="__main__")
+
+    run("fit")
+    run("test", "--ckpt_path", str(next(tmp_path.rglob("*.ckpt"))))
+    header, row = (tmp_path / "lightning_logs/version_1/metrics.csv").read_text().split()
+    assert float(dict(zip(header.split(","), row.split(","), strict=True))["test_accuracy"]) > least
