@@ -31,8 +31,15 @@ def require(good: Tensor, values: Tensor, name: str, rule: str) -> None:
         refuse(~good, values.expand_as(good), name, rule)
 
 
+def require_tensor(given: object, name: str) -> None:
+    """Raise a ``TypeError`` unless ``given`` is a tensor."""
+    if not isinstance(given, Tensor):
+        raise TypeError(f"expected {name} as a tensor, got {type(given).__name__}")
+
+
 def require_shape(tensor: Tensor, name: str, *shapes: Sequence[int]) -> None:
     """Raise a ``ValueError`` unless ``tensor`` has one of ``shapes``."""
+    require_tensor(tensor, name)
     for shape in shapes:
         if tensor.dim() == len(shape) and tensor.shape == shape:
             return

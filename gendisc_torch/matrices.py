@@ -59,6 +59,21 @@ def clear_rows(x: Tensor, kept: Tensor) -> Tensor:
     return x.masked_fill(~kept.view(*kept.shape, *[1] * (x.dim() - kept.dim())), 0)
 
 
+def center(x: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """Subtract each column's mean under the ``(rows, 1)`` float64 ``shares``, and return the means too.
+
+    A sparse column is centred only if every row that counts stores it, so the matrix stays as sparse as it was.
+    """
+    columns = transpose(x)
+    means = multiply(columns, shares)[:, 0].to(x.dtype)
+    if not is_sparse(x):
+        return x - means, means
+    counted = (shares > 0).double()
+    stored = multiply(with_entries(columns, torch.ones_like(columns.values())), counted)[:, 0]
+    means = means.where(stored == counted.sum(), 0)
+    return with_entries(x, x.values() - means[x.col_indices()]), means
+
+
 def transpose(x: Tensor) -> Tensor:
     """Return the transpose of a matrix, in the same layout."""
     return x.t().to_sparse_csr() if is_sparse(x) else x.T

@@ -1,7 +1,6 @@
 """Which tags may follow which."""
 
 from collections.abc import Sequence
-from math import inf
 from typing import Any
 
 import torch
@@ -51,7 +50,8 @@ class TagConstraints:
                 f"expected {count} distinct labels, got {len(labels)} of which {len(set(labels))} are distinct"
             )
         self.labels, self.scheme = None if labels is None else list(labels), scheme
-        self._penalties: dict[torch.device, list[Tensor]] = {}
+        penalties = [table.float().log() for table in (self.allowed, self.start, self.end)]
+        self._penalties = {self.allowed.device: penalties}
 
     @classmethod
     def from_labels(cls, labels: Sequence[str], scheme: str = "BIO") -> "TagConstraints":
@@ -81,10 +81,8 @@ class TagConstraints:
         device = transitions.device
         penalties = self._penalties.get(device)
         if penalties is None:
-            penalties = [
-                torch.where(table.to(device), 0.0, -inf).float() for table in (self.allowed, self.start, self.end)
-            ]
-            if not torch.compiler.is_compiling() and type(penalties[0]) is Tensor:
+            penalties = [penalty.to(device) for penalty in self._penalties[self.allowed.device]]
+            if not torch.compiler.is_compiling() and type(penalties[0]) is Tensor:  # never keep a tracer's stand-ins
                 self._penalties[device] = penalties
         return transitions + penalties[0], start + penalties[1], end + penalties[2]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gendisc_torch.chain.backends.interface import Scores
 from gendisc_torch.chain.packed import Packed, values_of
-from gendisc_torch.checks import as_integers, require, require_device, require_shape
+from gendisc_torch.checks import as_integers, require, require_device, require_shape, require_tensor
 
 LIMIT = 16_384
 """The most tags, and the most paths in ``topk``. A GPU program holds a vector of each in its registers."""
@@ -15,8 +15,10 @@ LIMIT = 16_384
 
 def step_mask(x: Tensor | Packed, mask: Tensor | None, lengths: Tensor | None) -> Tensor | None:
     """Return the boolean ``(batch, time)`` mask that ``mask`` or ``lengths`` describes, or None for neither."""
-    if isinstance(x, Tensor) and (x.dim() < 2 or x.layout != torch.strided):
-        raise ValueError(f"expected a dense (batch, time, ...) tensor or a Packed, got {x.layout} {tuple(x.shape)}")
+    if not isinstance(x, Packed):
+        require_tensor(x, "the batch")
+        if x.dim() < 2 or x.layout != torch.strided:
+            raise ValueError(f"expected a dense (batch, time, ...) tensor or a Packed, got {x.layout} {tuple(x.shape)}")
     if mask is None and lengths is None:
         return None
     if isinstance(x, Packed):
@@ -50,6 +52,7 @@ def step_tags(x: Tensor | Packed, tags: Tensor | Packed) -> Tensor:
                 tags.lengths == x.lengths, tags.lengths, "the tags' lengths", "the inputs' lengths differ from that"
             )
     values = values_of(tags)
+    require_tensor(values, "tags")
     require_device(values, "tags", values_of(x).device)
     return values
 
@@ -64,6 +67,7 @@ def make_scores(
 ) -> Scores:
     """Check the arguments of ``LinearChain``, and bring the scores to float32, or to float64 if one is."""
     values, offsets = (emissions.values, emissions.offsets) if isinstance(emissions, Packed) else (emissions, None)
+    require_tensor(values, "emissions")
     if values.dim() != (3 if offsets is None else 2) or not 1 <= values.shape[-1] <= LIMIT:
         axes = "(batch, time, tags)" if offsets is None else "(steps, tags)"
         raise ValueError(f"expected emissions of shape {axes} with 1 to {LIMIT} tags, got {tuple(values.shape)}")

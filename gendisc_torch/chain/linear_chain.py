@@ -61,7 +61,7 @@ class LinearChain(Generic[Steps]):
 
     def log_partition(self) -> Tensor:
         """Return the ``(batch,)`` log of the sum of exp(score) over all paths."""
-        return self._value(self._scores).to(self._dtype)
+        return self._value(self._scores).to(self._dtype, copy=True)
 
     def log_prob(self, tags: Tensor | Packed) -> Tensor:
         """Return the ``(batch,)`` log-probability of ``tags``.
@@ -86,7 +86,7 @@ class LinearChain(Generic[Steps]):
             if readable(losses) and not needs_plain_torch() and losses.isnan().any():
                 require_labels(gold.where(scores.kept(), 0), scores.num_tags, "tags")
         if reduction == "none":
-            return losses.to(self._dtype)
+            return losses.to(self._dtype, copy=True)  # a copy may be changed in place; backward reads the original
         if reduction == "token_mean":
             return (losses.sum() / scores.kept(gold).sum().clamp(min=1)).to(self._dtype)
         return (losses.mean() if reduction == "mean" and scores.num_rows > 0 else losses.sum()).to(self._dtype)
@@ -95,7 +95,7 @@ class LinearChain(Generic[Steps]):
         """Return the ``(batch,)`` unnormalised score of ``tags``, summed over paths if they are sets."""
         scores, given = self._scores, self._check_tags(tags)
         if given.dtype == torch.bool:
-            return self._value(self._restricted(given)).to(self._dtype)
+            return self._value(self._restricted(given)).to(self._dtype, copy=True)
         require_labels(given.where(scores.kept(), 0), scores.num_tags, "tags")
         values = reference.path_scores(scores, given[None])[0]
         return values.where(values != -inf, -inf).to(self._dtype)
@@ -184,10 +184,8 @@ class LinearChain(Generic[Steps]):
         return ops.scan(self.backend, scores, tags, both, maximum=False).value
 
     def _constant_scan(self, maximum: bool) -> tuple[Scores, Messages]:
-        scores = self._scores
-        if needs_grad(*scores[:4]) or torch.compiler.is_compiling():
-            emissions, transitions, start, end = [score.detach() for score in scores[:4]]
-            scores = Scores(emissions, transitions, start, end, scores.mask, scores.offsets)
+        emissions, transitions, start, end, mask, offsets = self._scores
+        scores = Scores(emissions.detach(), transitions.detach(), start.detach(), end.detach(), mask, offsets)
         return scores, ops.scan(self.backend, scores, None, False, maximum)
 
     def _path_scores(self, paths: Tensor, values: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Tagging schemes: how labels such as ``B-PER`` mark spans."""
 
+import functools
 import re
 from collections.abc import Sequence
 from enum import Enum
@@ -28,6 +29,7 @@ _ROLES = {letter: role for letters, role in zip(("B", "IM", "EL", "SU", "O"), Ro
 _LABEL = re.compile(r"(O)|([BIMELSU])(?:[-_](.+))?", re.IGNORECASE | re.DOTALL)
 
 
+@functools.lru_cache(maxsize=2**14)
 def parse(label: str, scheme: str | None = None) -> tuple[Role, str]:
     """Return a label's role and span type. If ``scheme`` is given, its letter must belong to that."""
     letters = "BIMELSU" if scheme is None else _letters(scheme)

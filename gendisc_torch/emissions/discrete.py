@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gendisc_torch import matrices
 from gendisc_torch.chain.logspace import finite
-from gendisc_torch.checks import refuse, require
+from gendisc_torch.checks import refuse, require, require_shape
 from gendisc_torch.emissions.base import Emission, Statistics
 from gendisc_torch.emissions.frequencies import Frequencies
 
@@ -34,6 +34,7 @@ class Categorical(Emission):
         return log_theta.T[symbols].where(~missing[..., None], 0)
 
     def statistics(self, x: Tensor, weights: Tensor) -> Statistics:
+        require_shape(x, "x", weights.shape[:-1])
         symbols, used = self._symbols(x), weights.any(-1) & ~x.isnan()
         refuse((symbols != x) & used, x, "x", self._rule())
         counts = weights.new_zeros(self.num_symbols, self.num_classes)
@@ -78,6 +79,7 @@ class Multinomial(Emission):
         return matrices.multiply(counts, finite(log_theta)).masked_fill(impossible, -inf)
 
     def statistics(self, x: Tensor, weights: Tensor) -> Statistics:
+        require_shape(x, "x", (*weights.shape[:-1], self.num_features))
         counts = matrices.clear_rows(self._counts(x), weights.any(-1))
         values = matrices.entries(counts)
         matrices.refuse_entries(counts, (values < 0) | (values == inf), _COUNT_RULE)

@@ -51,7 +51,7 @@ def minimize(
 
     value, gradient = evaluate(point)
     if not math.isfinite(value):
-        raise ValueError(f"the objective is {value} at the starting point")
+        raise ValueError(f"the objective is {value} at the start: some label is impossible, or some value too large")
     values, history = [value], deque[tuple[Tensor, Tensor, float]](maxlen=_MEMORY)
 
     def report(converged: bool, reason: str) -> tuple[Tensor, FitReport]:

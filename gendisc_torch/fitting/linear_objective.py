@@ -16,7 +16,7 @@ _VARIANCE = 0.1  # a rough p(1 - p) for one label of one row near the optimum
 class LinearObjective:
     """``loss(x @ weight.T + bias, others) + l2 / 2 |weight, others|^2``, as a function of one flat point.
 
-    The point is for centred columns if they are dense, and each coordinate is in units of its curvature. So shifted or
+    The point is for centred columns, and each coordinate is in units of its own curvature. So shifted or
     badly scaled columns are as easy as standardised ones, while the optimum stays what it was.
 
     Args:
@@ -29,23 +29,19 @@ class LinearObjective:
 
     def __init__(self, x: Tensor, row_weights: Tensor, loss: Loss, shapes: Sequence[torch.Size], l2: float) -> None:
         self.loss, self.steps, self.shapes = loss, x.shape[:-1], [torch.Size(reversed(shapes[0])), *shapes[1:]]
-        self.rows, weights = x if x.dim() == 2 else x.flatten(0, -2), row_weights.reshape(-1, 1)
-        total, self.mean = float(weights.sum()), weights.new_zeros(x.shape[-1], dtype=x.dtype)
-        if not matrices.is_sparse(x):
-            self.mean = (weights.T @ self.rows.double() / total)[0].to(x.dtype)
-            self.rows = self.rows - self.mean
+        weights, total = row_weights.reshape(-1, 1), float(row_weights.sum())
+        self.rows, self.mean = matrices.center(x if x.dim() == 2 else x.flatten(0, -2), weights / total)
         self.columns = matrices.transpose(self.rows)
         entries = matrices.entries(self.columns).double()
         squares, uses = (
             matrices.multiply(matrices.with_entries(self.columns, part), weights) for part in (entries**2, entries != 0)
         )
-
-        self.penalized = self._spread(1, 0, 1)
-        self.l2 = l2 * self.penalized
         # The true diagonal grows with a column's uses. Its square root serves better, as frequent features overlap.
         diagonal = self._spread(squares / uses.sqrt().clamp(min=1), total**0.5, (total / shapes[1].numel()) ** 0.5)
-        curvature = _VARIANCE * diagonal + self.l2
-        self.unit = curvature.where(curvature > 0, 1).rsqrt()
+        penalized = self._spread(1, 0, 1)
+        curvature = _VARIANCE * diagonal + l2 * penalized
+        self.unit, self.penalized = curvature.where(curvature > 0, 1).rsqrt().to(x.dtype), penalized.to(x.dtype)
+        self.l2 = l2 * self.penalized
 
     def __call__(self, point: Tensor) -> tuple[float, Tensor]:
         """Return the value and the gradient."""
@@ -77,8 +73,8 @@ class LinearObjective:
         return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def _spread(self, weight: Tensor | float, bias: float, others: float) -> Tensor:
-        """Return a point with the given value in each of its parts."""
-        flat = self.mean.new_full((sum(shape.numel() for shape in self.shapes),), others)
+        """Return a float64 point with the given value in each of its parts."""
+        flat = self.mean.new_full((sum(shape.numel() for shape in self.shapes),), others, dtype=torch.float64)
         parts = self._split(flat)
         parts[0][:], parts[1][:] = weight, bias
         return flat

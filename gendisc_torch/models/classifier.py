@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gendisc_torch import matrices
 from gendisc_torch.chain.logspace import logsumexp
-from gendisc_torch.checks import IGNORE, as_integers, refuse, require_labels, require_shape
+from gendisc_torch.checks import IGNORE, as_integers, refuse, require_labels, require_shape, require_tensor
 
 
 class Classifier(nn.Module):
@@ -39,6 +39,7 @@ class Classifier(nn.Module):
 
 def kept_rows(x: Tensor, y: Tensor) -> Tensor:
     """Return which rows have a label or a set of labels."""
+    require_tensor(x, "x")
     if y.dtype == torch.bool and y.dim() == 2:
         require_shape(y, "boolean y", (x.shape[0], y.shape[1]))
         return y.new_ones(len(y))

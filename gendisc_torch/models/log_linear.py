@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gendisc_torch import matrices
+from gendisc_torch.checks import require_shape
 from gendisc_torch.fitting import FitReport, minimize
 from gendisc_torch.fitting.linear_objective import LinearObjective, Loss
 
@@ -54,6 +55,7 @@ class LogLinearModel(nn.Module):
     def _fit(self, x: Tensor, row_weights: Tensor, loss: Loss, **options: Any) -> None:
         """Set the parameters to the minimum of ``loss(scores, other weights) + penalty()``."""
         matrices.require_features(x, self.num_features)
+        require_shape(x, "x", (*row_weights.shape, self.num_features))
         matrices.refuse_entries(x, ~matrices.entries(x).isfinite(), "features are finite")
         parameters = [self.weight, self.bias, *self._other_weights()]
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):

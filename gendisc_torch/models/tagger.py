@@ -55,8 +55,9 @@ def drop_steps(
     x: Steps, tags: Tensor | Packed, mask: Tensor | None, lengths: Tensor | None
 ) -> tuple[Steps, Tensor, Tensor | None]:
     """Return the inputs, tags and mask, with zeros and -100 in place of whatever a dropped step held."""
-    values, labels, mask = values_of(x), step_tags(x, tags), step_mask(x, mask, lengths)
-    steps, kept = values.shape[: 1 if isinstance(x, Packed) else 2], mask
+    values, mask, labels = values_of(x), step_mask(x, mask, lengths), step_tags(x, tags)
+    steps: torch.Size = values.shape[: 1 if isinstance(x, Packed) else 2]
+    kept = mask
     if labels.dtype == torch.bool:
         require_shape(labels, "boolean tags", (*steps, labels.shape[-1]))
     else:

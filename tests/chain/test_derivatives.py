@@ -115,3 +115,10 @@ def test_activation_checkpointing_and_a_second_backward():
     first = list(torch.autograd.grad(loss, problem.scores, retain_graph=True))
     close(problem.gradients(loss), first)
     close(problem.gradients(checkpoint(lambda: problem.chain("numba").loss(TAGS), use_reentrant=False)), first)
+
+
+def test_results_may_be_changed_in_place():
+    problem = random_problem(2, 3, 2)
+    chain = problem.chain("numba")
+    for method in (chain.log_partition, chain.marginals, lambda: chain.loss(TAGS, reduction="none")):
+        close(problem.gradients(method().mul_(2)), problem.gradients(2 * method()))

@@ -45,6 +45,7 @@ def test_bad_scores(arguments, message):
         (lambda chain: chain.log_prob(PACKED), "pack both, or neither"),
         (lambda chain: chain.score(torch.full((2, 3), 4)), r"tags\[0, 0\] is 4"),
         (lambda chain: chain.loss(torch.zeros(2, 3).long(), reduction="avg"), "got 'avg'"),
+        (lambda chain: chain.log_prob([[0] * 3] * 2), "tags as a tensor, got list"),
         (lambda chain: chain.topk(0), "n between 1 and 16384"),
         (lambda chain: chain.sample(-1), "n of at least 1"),
         (lambda chain: chain.kl(gd.LinearChain(EMISSIONS, TRANSITIONS, lengths=[3, 2])), "masks must be equal"),

@@ -67,18 +67,18 @@ def test_calls_from_several_threads(set_threads):
         close(list(pool.map(results, problems)), [results(problem) for problem in problems])
 
 
-def test_forked_loader_workers(set_threads):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_forked_loader_workers(set_threads, threads):
     set_threads(2)
-    problem = random_problem(64, 200, 5)
+    problem = random_problem(16, 300, 5)
     expected = problem.chain("numba").decode()
-    loader = torch.utils.data.DataLoader(
-        range(2),
-        num_workers=1,
-        collate_fn=lambda _: problem.chain("numba").decode(),
-        multiprocessing_context="fork",
-        timeout=60,
-    )
-    close(list(loader), [expected, expected])
+
+    def decode(_):
+        torch.set_num_threads(threads)  # a loader sets 1, but a plain fork leaves the parent's number
+        return problem.chain("numba").decode().tolist()
+
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
+    assert list(torch.utils.data.DataLoader(range(2), collate_fn=decode, **options)) == [expected.tolist()] * 2
 
 
 def test_kernels_work_where_no_cache_can_be_written(monkeypatch):

@@ -47,10 +47,11 @@ def test_unscaled_columns():
     assert objective(gd.LogisticRegression(30, 2).fit(x.float(), y), x, y) == pytest.approx(53.7946, abs=2e-3)
 
 
-def test_shifted_feature():
+@pytest.mark.parametrize("layout", [torch.Tensor.to_dense, torch.Tensor.to_sparse_csr])
+def test_shifted_feature(layout):
     x = torch.randn(500, 1)
     y = (x[:, 0] > 0).long()
-    plain, shifted = (gd.LogisticRegression(1, 2).fit(x + shift, y).predict(x + shift) for shift in (0, 1e4))
+    plain, shifted = (gd.LogisticRegression(1, 2).fit(layout(x + shift), y).predict(x + shift) for shift in (0, 1e4))
     assert (plain == y).float().mean() > 0.98
     assert (plain != shifted).sum() <= 1
 
@@ -94,6 +95,7 @@ def test_the_cap_is_not_convergence():
         ([[0], [1]], [0, 1], [1, -1], r"sample_weight\[1\] is -1"),
         ([[0], [1]], [0, 1], [0, 0], "no labelled row"),
         ([[0, 1]], [0], [1], "1 features on its last axis"),
+        ([[[0], [1]]], [0], [1], r"x of shape \(1, 1\)"),
     ],
 )
 def test_bad_data(x, y, weights, message):

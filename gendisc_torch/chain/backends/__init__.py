@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import os
 import warnings
 from typing import Literal, cast
 
@@ -14,6 +15,7 @@ BackendName = Literal["reference", "numba", "triton"]
 
 _MODULES = {"reference": "reference", "numba": "numba_cpu", "triton": "triton_cuda"}
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
+_IMPORTED_BY = os.getpid()
 
 
 def choose(name: BackendName | None, device: torch.device) -> BackendName:
@@ -38,6 +40,11 @@ def choose(name: BackendName | None, device: torch.device) -> BackendName:
 def load(name: str) -> Backend:
     """Import a backend, and with it Numba or Triton."""
     return cast(Backend, importlib.import_module(f"{__name__}.{_MODULES[name]}"))
+
+
+def cpu_threads() -> int:
+    """Return how many of torch's threads a kernel may use. In a forked child, OpenMP's would never answer."""
+    return torch.get_num_threads() if os.getpid() == _IMPORTED_BY else 1
 
 
 @functools.cache

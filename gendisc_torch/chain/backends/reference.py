@@ -51,7 +51,9 @@ def expect(
     kept = (previous != DROPPED)[..., None]
     marginals = log_normalize(_grid(scores, messages.filtered + messages.future).where(kept, -inf)).exp()
     if tags is not None:
-        marginals = marginals - _one_hot(scores, _grid(scores, tags))
+        marginals = (
+            marginals - (_grid(scores, tags)[..., None] == torch.arange(scores.num_tags, device=tags.device)).int()
+        )
     marginals = _steps(scores, (marginals * _row_weights(messages, weights)[:, None, None]).where(kept, 0))
     if counts == "none":
         return marginals, marginals.new_empty(0)
@@ -65,19 +67,20 @@ def pair_marginals(scores: Scores, messages: Messages, tags: Tensor | None, weig
 
     p(y[t - 1] = i, y[t] = j) is proportional to alpha[t - 1, i] transition[i, j] emission[t, j] beta[t, j].
     """
-    previous = _grid(scores, messages.previous, DROPPED).long()
+    previous = _grid(scores, messages.previous, DROPPED)[:, 1:].long()
     moved, before = (previous >= 0)[..., None], previous.clamp(min=0)
-    filtered, future = _grid(scores, messages.filtered), _grid(scores, messages.future)
-    source = filtered.take_along_dim(before[..., None], 1).where(moved, -inf)
-    normalizer = finite(logsumexp((filtered + future).where(moved, -inf), -1))[..., None]
-    emissions = _grid(scores, scores.emissions - messages.shift[..., None])
-    target = (emissions + (future - normalizer)).where(moved, -inf)
-    moves = _moves(scores, previous)
-    pairs = (source[:, 1:, :, None] + (moves[:, 1:] if scores.per_step else moves) + target[:, 1:, None, :]).exp()
+    filtered, future = _grid(scores, messages.filtered), _grid(scores, messages.future)[:, 1:]
+    normalizer = finite(logsumexp((filtered[:, 1:] + future).where(moved, 0), -1))[..., None]
+    source = filtered.take_along_dim(before[..., None], 1)
+    target = _grid(scores, scores.emissions - messages.shift[..., None])[:, 1:] + (future - normalizer)
+    moves = scores.transitions if scores.per_step else _moves(scores)
+    pairs = (source[..., None] + moves).add_(target[:, :, None]).masked_fill_(~moved[..., None], 0).exp_()
+    weights = _row_weights(messages, weights)[:, None, None].where(moved, 0)
+    pairs = pairs.flatten(2) * weights
     if tags is not None:
-        observed = _one_hot(scores, _grid(scores, tags))
-        pairs = pairs - observed.take_along_dim(before[:, 1:, None], 1)[..., None] * (observed * moved)[:, 1:, None]
-    return pairs * _row_weights(messages, weights)[:, None, None, None]
+        tags = _grid(scores, tags).clamp(0, scores.num_tags - 1)
+        pairs = pairs.scatter_add(2, (tags.gather(1, before) * scores.num_tags + tags[:, 1:])[..., None], -weights)
+    return torch.unflatten(pairs, 2, (scores.num_tags, scores.num_tags))
 
 
 def boundaries(scores: Scores, messages: Messages, marginals: Tensor) -> tuple[Tensor, Tensor]:
@@ -199,10 +202,6 @@ def _row_weights(messages: Messages, weights: Tensor | None) -> Tensor:
     value = messages.value.detach()
     weights = torch.ones_like(value) if weights is None else weights
     return weights.where(~value.isinf(), 0).where(~value.isnan(), nan).to(messages.lattice.dtype)
-
-
-def _one_hot(scores: Scores, tags: Tensor) -> Tensor:
-    return (tags[..., None] == torch.arange(scores.num_tags, device=tags.device)).to(scores.emissions.dtype)
 
 
 def _grid(scores: Scores, values: Tensor, fill: float = 0) -> Tensor:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gendisc_torch.chain.backends import cpu_threads
 from gendisc_torch.chain.backends.interface import Counts, Messages, Scores, underflow_floor
 from gendisc_torch.chain.backends.numba_cpu.chains import Array, Chains, Lattice
 from gendisc_torch.chain.backends.numba_cpu.counting import expect_kernel
@@ -16,7 +17,7 @@ _NO_MASK, _NO_TAGS, _NO_WEIGHTS = np.empty(0, bool), np.empty(0, np.int64), np.e
 def scan(scores: Scores, tags: Tensor | None, both: bool, maximum: bool) -> Messages:
     chains, messages = _chains(scores, tags), Messages.empty(scores, both)
     transposed = _transposed(chains) if both else chains.transitions
-    scan_kernel(chains, transposed, _lattice(messages), maximum, torch.get_num_threads())
+    scan_kernel(chains, transposed, _lattice(messages), maximum, cpu_threads())
     return messages
 
 
@@ -28,7 +29,7 @@ def expect(
     flat, num_tags = marginals.numpy().reshape(chains.emissions.shape), chains.emissions.shape[1]
     row_weights = _NO_WEIGHTS if weights is None else weights.numpy(force=True).astype(np.float64)
     tables = table.numpy().reshape(-1, num_tags + 2, num_tags)
-    expect_kernel(chains, _lattice(messages), row_weights, flat, tables, torch.get_num_threads())
+    expect_kernel(chains, _lattice(messages), row_weights, flat, tables, cpu_threads())
     return marginals, table
 
 
@@ -36,14 +37,14 @@ def trace(scores: Scores, messages: Messages, noise: Tensor | None) -> Tensor:
     chains, n = _chains(scores, None), 1 if noise is None else len(noise)
     paths = np.empty((n, len(chains.emissions)), np.int64)
     uniforms = chains.emissions[:0] if noise is None else noise.numpy().reshape(paths.shape)
-    trace_kernel(chains, _transposed(chains), _lattice(messages), uniforms, paths, torch.get_num_threads())
+    trace_kernel(chains, _transposed(chains), _lattice(messages), uniforms, paths, cpu_threads())
     return torch.from_numpy(paths.reshape(n, *scores.steps))
 
 
 def trace_best(scores: Scores, messages: Messages, n: int) -> tuple[Tensor, Tensor]:
     chains = _chains(scores, None)
     paths, regrets = np.empty((n, len(chains.emissions)), np.int64), np.empty((n, scores.num_rows))
-    search_kernel(chains, _transposed(chains), _lattice(messages), paths, regrets, torch.get_num_threads())
+    search_kernel(chains, _transposed(chains), _lattice(messages), paths, regrets, cpu_threads())
     return torch.from_numpy(paths.reshape(n, *scores.steps)), torch.from_numpy(regrets)
 
 

@@ -4,6 +4,8 @@ from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import binding
+from numba import config
 
 from gendisc_torch.chain.backends.numba_cpu.compiling import inline
 from gendisc_torch.chain.backends.numba_cpu.elementary import exp
@@ -24,6 +26,8 @@ Array = np.ndarray[Any, Any]
 
 GROUP = 4
 """Rows in one matrix product, which share its loads."""
+
+_WIDE_REGISTERS = "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
 
 Group = tuple[Vector, Vector, Vector, Vector]
 
@@ -118,15 +122,17 @@ def _add_outer(sums: Group, left: Array, first: int, right: Array, column: int, 
 def sum_product(left: Array, first: int, right: Array, column: int, depth: int) -> Group:
     """Return ``left[first:first + GROUP, :depth] @ right[:depth, column:column + LANES]``.
 
-    Even and odd terms are summed apart, as it takes eight independent sums to keep the multipliers busy.
+    It takes eight registers of sums to keep the multipliers busy. Where a vector is one register, even and odd
+    terms are therefore summed apart.
     """
     zero = full(right, 0.0)
     even = odd = (zero, zero, zero, zero)
-    for pair in range(depth // 2):
+    pairs = depth // 2 if _WIDE_REGISTERS else 0
+    for pair in range(pairs):
         even = _add_outer(even, left, first, right, column, 2 * pair)
         odd = _add_outer(odd, left, first, right, column, 2 * pair + 1)
-    if depth % 2:
-        even = _add_outer(even, left, first, right, column, max(depth - 1, 0))
+    for k in range(max(2 * pairs, 0), depth):
+        even = _add_outer(even, left, first, right, column, k)
     return even[0] + odd[0], even[1] + odd[1], even[2] + odd[2], even[3] + odd[3]
 
 
