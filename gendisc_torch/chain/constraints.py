@@ -96,19 +96,17 @@ class TagConstraints:
         before = tag.gather(1, previous.clamp(min=0))
         opens = self.allowed[before, tag].where(previous >= 0, self.start[tag])
         closes = self.end[tag] | (torch.arange(grid.shape[1]) != last[:, None])
-        for row, time in ((grid != IGNORE) & ~(opens & closes)).nonzero()[:1].tolist():
-            name, name_before = (
-                repr(self.labels[k]) if self.labels else k for k in (int(tag[row, time]), int(before[row, time]))
-            )
-            fault = (
-                "end a sequence"
-                if opens[row, time]
-                else f"follow {name_before}"
-                if previous[row, time] >= 0
-                else "start a sequence"
-            )
-            remedy = f" in {self.scheme}; TagConstraints.repair mends IOB1 and cut spans" if self.scheme else ""
-            raise ValueError(f"the tag at step {time} of sequence {row} is {name}, which cannot {fault}{remedy}")
+        faults = ((grid != IGNORE) & ~(opens & closes)).nonzero()
+        if len(faults) == 0:
+            return
+        (row, time), names = faults[0].tolist(), self.labels or range(self.num_tags)
+        if opens[row, time]:
+            fault = "end a sequence"
+        else:
+            fault = f"follow {names[before[row, time]]!r}" if previous[row, time] >= 0 else "start a sequence"
+        remedy = f" in {self.scheme}; TagConstraints.repair mends IOB1 and cut spans" if self.scheme else ""
+        place = f"step {time} of sequence {row}"
+        raise ValueError(f"the tag at {place} is {names[tag[row, time]]!r}, which cannot {fault}{remedy}")
 
     def repair(self, tags: Steps, *, mask: Tensor | None = None, lengths: Tensor | None = None) -> Steps:
         """Return ``tags`` changed to obey the scheme while marking the same spans; see ``repair_labels``."""

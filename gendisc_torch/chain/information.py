@@ -10,6 +10,7 @@ from gendisc_torch.chain import ops
 from gendisc_torch.chain.backends import reference
 from gendisc_torch.chain.backends.interface import Scores
 from gendisc_torch.chain.logspace import cap, finite, widen
+from gendisc_torch.chain.registration import needs_grad
 
 _COUNTS_AT_ONCE = 2**22  # each row has its own (tags, tags) counts, so rows with many tags go a few at a time
 
@@ -31,32 +32,29 @@ def _cross_entropies(backend: str, p: Scores, *others: Scores) -> list[Tensor]:
     messages = ops.scan(backend, p, None, both=True, maximum=False)
     marginals, table = ops.expect(backend, p, messages, None, None, "none" if per_step else "row")
     if per_step:
-        moves, (start, end) = (
-            reference.pair_marginals(p, messages, None, None),
-            reference.boundaries(p, messages, marginals),
-        )
+        moves = reference.pair_marginals(p, messages, None, None)
+        start, end = reference.boundaries(p, messages, marginals)
     else:
         moves, start, end = table[:, None, :-2], table[:, -2], table[:, -1]
 
     results = []
     for q in (p, *others):
         transitions = q.transitions[:, None] if q.transitions.dim() == 3 else q.transitions
-        by_step = _expectation(marginals, q.emissions).sum(-1)
         expected = (
-            (
-                by_step.sum(1)
-                if p.offsets is None
-                else torch.segment_reduce(by_step, "sum", offsets=p.offsets, unsafe=True)
-            )
+            _sum_by_row(p, _expectation(marginals, q.emissions).sum(-1))
             + _expectation(moves, transitions).sum((1, 2, 3))
             + (_expectation(start, q.start) + _expectation(end, q.end)).sum(1)
         )
-        log_partition = (
-            messages.value if q is p else ops.scan(backend, q, None, both=torch.is_grad_enabled(), maximum=False).value
-        )
+        log_partition = (messages if q is p else ops.scan(backend, q, None, needs_grad(*q), maximum=False)).value
         cross = 0.0 - cap(finite(expected) - finite(log_partition), 0)
         results.append(cross.where(expected != -inf, inf).where(messages.value != -inf, 0))
     return results
+
+
+def _sum_by_row(scores: Scores, values: Tensor) -> Tensor:
+    if scores.offsets is None:
+        return values.sum(1)
+    return torch.segment_reduce(values, "sum", offsets=scores.offsets, unsafe=True)
 
 
 def _expectation(probabilities: Tensor, scores: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from gendisc_torch.chain import backends, information, ops
 from gendisc_torch.chain.backends import BackendName, reference
-from gendisc_torch.chain.backends.interface import DROPPED, Messages, Scores
+from gendisc_torch.chain.backends.interface import Messages, Scores
 from gendisc_torch.chain.inputs import LIMIT, make_scores, step_tags
-from gendisc_torch.chain.logspace import log_normalize, log_ratio
+from gendisc_torch.chain.logspace import log_ratio
 from gendisc_torch.chain.packed import Packed, Steps, like
 from gendisc_torch.chain.registration import needs_grad, needs_plain_torch
 from gendisc_torch.checks import as_integers, readable, require, require_labels, require_shape
@@ -116,8 +116,7 @@ class LinearChain(Generic[Steps]):
     def filtered(self) -> Steps:
         """Return ``(batch, time, tags)`` p(y[t] = j) given only the scores up to step t, zero where masked."""
         messages = ops.scan(self.backend, self._scores, None, both=False, maximum=False)
-        beliefs = messages.filtered.where((messages.previous != DROPPED)[..., None], -inf)
-        return like(self._layout, log_normalize(beliefs).exp())
+        return like(self._layout, reference.filtered_marginals(self._scores, messages))
 
     def decode(self) -> Steps:
         """Return the ``(batch, time)`` best tags, with -100 where masked or where a row has no possible path."""

@@ -39,31 +39,22 @@ class _SupervisedModule(LightningModule):
     def predict_step(self, batch: Any, batch_index: int) -> Any:
         """Return the best labels for a batch, or for its ``x`` alone."""
         batch = batch if isinstance(batch, Sequence) else [batch]
-        return (
-            self.model.decode(batch[0], **_options(batch))
-            if isinstance(self.model, Tagger)
-            else self.model.predict(batch[0])
-        )
+        if isinstance(self.model, Tagger):
+            return self.model.decode(batch[0], **_options(batch))
+        return self.model.predict(batch[0])
 
-    def _losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return each example's loss, and whether the example counts."""
-        losses, labels = self.model.loss(batch[0], batch[1], reduction="none", **_options(batch)), values_of(batch[1])
-        counts = (
-            labels != IGNORE if labels.dim() == 1 and not isinstance(self.model, Tagger) else torch.ones_like(losses)
-        )
-        return losses, counts.bool()
+    def _losses(self, batch: Batch) -> Tensor:
+        losses: Tensor = self.model.loss(batch[0], batch[1], reduction="none", **_options(batch))
+        return losses
 
     def _evaluate(self, batch: Batch, stage: str) -> None:
-        losses, counted = self._losses(batch)
-        labels, predicted = values_of(batch[1]), values_of(self.predict_step(batch, 0))
+        losses, labels, predicted = self._losses(batch), values_of(batch[1]), values_of(self.predict_step(batch, 0))
         if labels.dtype == torch.bool:  # a prediction is right if it is among those allowed
-            right, kept = (
-                labels.gather(-1, predicted.clamp(min=0)[..., None])[..., 0] & (predicted >= 0),
-                labels.any(-1),
-            )
+            right = labels.gather(-1, predicted.clamp(min=0)[..., None])[..., 0] & (predicted >= 0)
+            kept = torch.ones_like(right)
         else:
             right, kept = predicted == labels, labels != IGNORE
-        self.mean_loss.update(losses[counted])
+        self.mean_loss.update(losses if isinstance(self.model, Tagger) else losses[kept])
         self.accuracy.update(right, kept & batch[2].bool() if len(batch) > 2 else kept)
         self.log_dict(
             {f"{stage}_loss": self.mean_loss, f"{stage}_accuracy": self.accuracy}, prog_bar=True, batch_size=len(losses)
@@ -89,6 +80,8 @@ class GenerativeModule(_SupervisedModule):
         self._totals = {}
 
     def training_step(self, batch: Batch, batch_index: int) -> None:
+        if batch_index > 0 and not self._totals:
+            raise ValueError("this checkpoint lacks its epoch's earlier counts: resume from the end of an epoch")
         for name, counts in self.model.statistics(batch[0], batch[1], **_options(batch)).items():
             self._totals[name] = self._totals.get(name, 0) + counts
         optimizer: Any = self.optimizers()
@@ -135,7 +128,7 @@ class DiscriminativeModule(_SupervisedModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
-        losses, _ = self._losses(batch)
+        losses = self._losses(batch)
         objective: Tensor = losses.mean() + self.model.penalty() / (self.num_examples or self._count_examples())
         self.log("train_objective", objective, prog_bar=True, batch_size=len(losses))
         return objective

@@ -50,8 +50,11 @@ def race(problem: Problem, task: str, names: list[str], seconds: float) -> dict[
                 expected = answer if expected is None else expected
                 check(name, task, answer, expected)
                 contenders[name] = contender
-        except (ModuleNotFoundError, torch.OutOfMemoryError) as error:
+        except (ModuleNotFoundError, RuntimeError) as error:  # not installed, not built for CUDA, or out of memory
+            if name in ("gendisc", "stand-in"):
+                raise
             print(f"{name} left out: {type(error).__name__}: {str(error)[:60]}", file=sys.stderr)
+        torch.cuda.empty_cache()  # JAX cannot use what torch's allocator holds
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):
         for name, contender in contenders.items():

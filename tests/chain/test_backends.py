@@ -128,8 +128,9 @@ def test_a_bad_score_spoils_its_own_row_visibly(engine, place, bad, kind):
         problem.scores[place][0].view(-1)[1] = bad
     chain = problem.chain(engine.backend)
     (tags, score), loss = chain.viterbi(), chain.log_prob(torch.zeros_like(problem.mask).long())
-    for result in (chain.log_partition(), score, loss, chain.marginals().sum((1, 2)), chain.entropy()):
-        assert result.isnan().tolist() == [True, False]
+    totals = chain.log_partition(), score, loss, chain.entropy(), chain.kl(chain), chain.topk(2)[1].T
+    for result in (*totals, chain.marginals(), chain.pair_marginals(), chain.filtered()):
+        assert result.isnan().reshape(2, -1).any(1).tolist() == [True, False]
     assert (tags[0] == -100).all()
     assert problem.gradients(loss)[0].isnan().any(2).any(1).tolist() == [True, False]  # a gradient scaler must see it
 

@@ -83,6 +83,13 @@ def pair_marginals(scores: Scores, messages: Messages, tags: Tensor | None, weig
     return torch.unflatten(pairs, 2, (scores.num_tags, scores.num_tags))
 
 
+def filtered_marginals(scores: Scores, messages: Messages) -> Tensor:
+    """Return p(y[t] = j) given the scores up to step t: alpha, normalised."""
+    kept = (_grid(scores, messages.previous, DROPPED) != DROPPED)[..., None]
+    beliefs = _grid(scores, messages.filtered).where(~messages.value.isnan()[:, None, None], nan)
+    return _steps(scores, log_normalize(beliefs.where(kept, -inf)).exp())
+
+
 def boundaries(scores: Scores, messages: Messages, marginals: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's ``marginals`` at its first and at its last kept step, ``(batch, tags)`` each."""
     marginals, previous = _grid(scores, marginals), _grid(scores, messages.previous, DROPPED)

@@ -78,6 +78,7 @@ def _define(operation: Callable[..., Any], emit: Callable[..., Any], result: Any
         def implement(left: Any, right: Any) -> Any:
             return apply(left, right)
 
+        implement.__qualname__ = f"vector_{operation.__name__}"  # cached kernels must not share a symbol for two things
         return implement if isinstance(left, VectorType) or isinstance(right, VectorType) else None
 
 
