@@ -54,24 +54,25 @@ def refuse_entries(x: Tensor, bad: Tensor, rule: str) -> None:
 def clear_rows(x: Tensor, kept: Tensor) -> Tensor:
     """Return ``x`` with zeros in the rows that are not ``kept``, whatever they held."""
     if is_sparse(x):
-        kept = kept.repeat_interleave(x.crow_indices().diff(), output_size=len(x.values()))
-        return with_entries(x, x.values().masked_fill(~kept, 0))
+        return with_entries(x, x.values().masked_fill(~_for_each_entry(x, kept), 0))
     return x.masked_fill(~kept.view(*kept.shape, *[1] * (x.dim() - kept.dim())), 0)
 
 
-def center(x: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """Subtract each column's mean under the ``(rows, 1)`` float64 ``shares``, and return the means too.
+def center(x: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return ``x`` less each column's mean under the ``(rows, 1)`` float64 ``shares``, its transpose, and the means.
 
     A sparse column is centred only if every row that counts stores it, so the matrix stays as sparse as it was.
     """
     columns = transpose(x)
     means = multiply(columns, shares)[:, 0].to(x.dtype)
     if not is_sparse(x):
-        return x - means, means
+        rows = x - means
+        return rows, rows.T, means
     counted = (shares > 0).double()
     stored = multiply(with_entries(columns, torch.ones_like(columns.values())), counted)[:, 0]
     means = means.where(stored == counted.sum(), 0)
-    return with_entries(x, x.values() - means[x.col_indices()]), means
+    rows = with_entries(x, x.values() - means[x.col_indices()])
+    return rows, with_entries(columns, columns.values() - _for_each_entry(columns, means)), means
 
 
 def transpose(x: Tensor) -> Tensor:
@@ -83,3 +84,8 @@ def multiply(x: Tensor, table: Tensor) -> Tensor:
     """Return ``x @ table`` in the dtype of ``table``, under autocast too."""
     with torch.autocast(x.device.type, enabled=False):
         return x.to(table.dtype) @ table
+
+
+def _for_each_entry(x: Tensor, by_row: Tensor) -> Tensor:
+    """Repeat each row's value for every entry that a CSR matrix stores in that row."""
+    return by_row.repeat_interleave(x.crow_indices().diff(), output_size=len(x.values()))

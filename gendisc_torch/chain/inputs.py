@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gendisc_torch.chain.backends.interface import Scores
+from gendisc_torch.chain.logspace import working_dtype
 from gendisc_torch.chain.packed import Packed, values_of
 from gendisc_torch.checks import as_integers, require, require_device, require_shape, require_tensor
 
@@ -40,8 +41,8 @@ def step_mask(x: Tensor | Packed, mask: Tensor | None, lengths: Tensor | None) -
     return kept.contiguous()
 
 
-def step_tags(x: Tensor | Packed, tags: Tensor | Packed) -> Tensor:
-    """Return the values of ``tags``, having checked that they are laid out as ``x`` is."""
+def aligned_values(x: Tensor | Packed, tags: Tensor | Packed) -> Tensor:
+    """Return the values of ``tags``, having checked that they are packed as ``x`` is, and on its device."""
     if isinstance(tags, Packed):
         if not isinstance(x, Packed):
             raise ValueError("the tags are Packed but the inputs are padded: pack both, or neither")
@@ -55,6 +56,17 @@ def step_tags(x: Tensor | Packed, tags: Tensor | Packed) -> Tensor:
     require_tensor(values, "tags")
     require_device(values, "tags", values_of(x).device)
     return values
+
+
+def step_tags(x: Tensor | Packed, tags: Tensor | Packed, num_tags: int | None = None) -> Tensor:
+    """Return an int64 tag for each step of ``x``, or a boolean set for each, of width ``num_tags`` if that is known."""
+    given = aligned_values(x, tags)
+    steps = x.values.shape[:1] if isinstance(x, Packed) else x.shape[:2]
+    if given.dtype == torch.bool:
+        require_shape(given, "boolean tags", (*steps, given.shape[-1] if num_tags is None else num_tags))
+        return given
+    require_shape(given, "tags", steps)
+    return as_integers(given, "tags").contiguous()
 
 
 def make_scores(
@@ -89,7 +101,7 @@ def make_scores(
         require_device(given, name, values.device)
 
     scores = values, transitions, start, end
-    dtype = torch.float64 if torch.float64 in [score.dtype for score in scores] else torch.float32
+    dtype = working_dtype(values.dtype, transitions.dtype, start.dtype, end.dtype)
     values, transitions, start, end = [
         (score if score.dtype == dtype else score.to(dtype)).contiguous() for score in scores
     ]

@@ -9,11 +9,11 @@ from torch import Tensor
 from gendisc_torch.chain import backends, information, ops
 from gendisc_torch.chain.backends import BackendName, reference
 from gendisc_torch.chain.backends.interface import Messages, Scores
-from gendisc_torch.chain.inputs import LIMIT, make_scores, step_tags
+from gendisc_torch.chain.inputs import LIMIT, aligned_values, make_scores, step_tags
 from gendisc_torch.chain.logspace import log_ratio
 from gendisc_torch.chain.packed import Packed, Steps, like
 from gendisc_torch.chain.registration import needs_grad, needs_plain_torch
-from gendisc_torch.checks import as_integers, readable, require, require_labels, require_shape
+from gendisc_torch.checks import readable, require, require_labels, require_shape
 
 Reduction = Literal["none", "sum", "mean", "token_mean"]
 
@@ -76,7 +76,7 @@ class LinearChain(Generic[Steps]):
         """Return ``-log_prob(tags)``: for each row, summed, or averaged over rows or over kept steps."""
         if reduction not in ("none", "sum", "mean", "token_mean"):
             raise ValueError(f"expected reduction to be none, sum, mean or token_mean, got {reduction!r}")
-        scores, given = self._scores, self._check_tags(tags)
+        scores, given = self._scores, step_tags(self._layout, tags, self._scores.num_tags)
         gold = None if given.dtype == torch.bool else given
         if gold is None:
             losses = 0.0 - log_ratio(self._value(self._restricted(given)), self._value(scores))
@@ -93,7 +93,7 @@ class LinearChain(Generic[Steps]):
 
     def score(self, tags: Tensor | Packed) -> Tensor:
         """Return the ``(batch,)`` unnormalised score of ``tags``, summed over paths if they are sets."""
-        scores, given = self._scores, self._check_tags(tags)
+        scores, given = self._scores, step_tags(self._layout, tags, self._scores.num_tags)
         if given.dtype == torch.bool:
             return self._value(self._restricted(given)).to(self._dtype, copy=True)
         require_labels(given.where(scores.kept(), 0), scores.num_tags, "tags")
@@ -158,21 +158,13 @@ class LinearChain(Generic[Steps]):
     def kl(self, other: "LinearChain[Steps]") -> Tensor:
         """Return the ``(batch,)`` divergence KL(self || other), for chains over the same steps and tags."""
         mine, theirs = self._scores, other._scores
-        require_shape(step_tags(self._layout, other._layout), "the other chain's emissions", mine.emissions.shape)
+        require_shape(aligned_values(self._layout, other._layout), "the other chain's emissions", mine.emissions.shape)
         if mine.mask is not theirs.mask:
             require(mine.kept() == theirs.kept(), theirs.kept(), "the other chain's mask", "the masks must be equal")
         return information.divergence(self.backend, mine, theirs).to(torch.promote_types(self._dtype, other._dtype))
 
     def __repr__(self) -> str:
         return f"LinearChain(emissions of shape {tuple(self._scores.emissions.shape)}, backend={self.backend!r})"
-
-    def _check_tags(self, tags: Tensor | Packed) -> Tensor:
-        given = step_tags(self._layout, tags)
-        if given.dtype == torch.bool:
-            require_shape(given, "boolean tags", self._scores.emissions.shape)
-            return given
-        require_shape(given, "tags", self._scores.steps)
-        return as_integers(given, "tags").contiguous()
 
     def _restricted(self, allowed: Tensor) -> Scores:
         return self._scores._replace(emissions=self._scores.emissions.where(allowed, -inf).contiguous())

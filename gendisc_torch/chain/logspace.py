@@ -16,6 +16,11 @@ def cap(values: Tensor, limit: float) -> Tensor:
     return values - (values.detach() - limit).clamp(min=0)
 
 
+def working_dtype(*dtypes: torch.dtype) -> torch.dtype:
+    """Return the dtype to compute in: float64 if any input is, and float32 for all others, half precision included."""
+    return torch.float64 if torch.float64 in dtypes else torch.float32
+
+
 def widen(values: Tensor) -> Tensor:
     """Cast to float64, on the devices that have it."""
     return values.to(torch.float32 if values.is_mps else torch.float64)

@@ -25,7 +25,7 @@ class Categorical(Emission):
     def __init__(self, num_symbols: int, num_classes: int, *, alpha: float | None = None) -> None:
         super().__init__(num_classes)
         self.num_symbols = num_symbols
-        self.theta = Frequencies(num_classes, num_symbols, alpha=1.0 if alpha is None else alpha)
+        self.theta = Frequencies(num_classes, num_symbols, alpha=alpha)
 
     def forward(self, x: Tensor) -> Tensor:
         symbols, missing = self._symbols(x), x.isnan()
@@ -65,7 +65,7 @@ class Multinomial(Emission):
     def __init__(self, num_features: int, num_classes: int, *, alpha: float | None = None) -> None:
         super().__init__(num_classes)
         self.num_features = num_features
-        self.theta = Frequencies(num_classes, num_features, alpha=1.0 if alpha is None else alpha)
+        self.theta = Frequencies(num_classes, num_features, alpha=alpha)
 
     def forward(self, x: Tensor) -> Tensor:
         counts = self._counts(x)

@@ -7,19 +7,22 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from gendisc_torch.chain.logspace import working_dtype
+
 
 class Frequencies(nn.Module):
     """Distributions along the last axis, estimated as (count + alpha) / (total + size * alpha).
 
     With an ``alpha`` of 0 this is the maximum-likelihood estimate, and a row with no counts is uniform.
-    The counts stay float64 however the module is cast.
+    None means 1. The counts stay float64 however the module is cast.
     """
 
     counts: Tensor
     log_probabilities: Tensor
     precision: Tensor
 
-    def __init__(self, *shape: int, alpha: float) -> None:
+    def __init__(self, *shape: int, alpha: float | None) -> None:
+        alpha = 1.0 if alpha is None else alpha
         if not 0 <= alpha < inf:
             raise ValueError(f"expected a finite alpha of at least 0, got {alpha}")
         if min(shape) < 1:
@@ -34,9 +37,7 @@ class Frequencies(nn.Module):
         """Return the log-probabilities in float32, or in float64 if that is ``dtype`` or the module's."""
         if not self.fitted:
             raise RuntimeError("this model is not fitted: call fit, or load a state_dict")
-        return self.log_probabilities.to(
-            torch.float64 if torch.float64 in (dtype, self.precision.dtype) else torch.float32
-        )
+        return self.log_probabilities.to(working_dtype(dtype, self.precision.dtype))
 
     def update(self, counts: Tensor) -> None:
         """Estimate the distributions from ``counts``."""

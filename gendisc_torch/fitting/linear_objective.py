@@ -30,8 +30,7 @@ class LinearObjective:
     def __init__(self, x: Tensor, row_weights: Tensor, loss: Loss, shapes: Sequence[torch.Size], l2: float) -> None:
         self.loss, self.steps, self.shapes = loss, x.shape[:-1], [torch.Size(reversed(shapes[0])), *shapes[1:]]
         weights, total = row_weights.reshape(-1, 1), float(row_weights.sum())
-        self.rows, self.mean = matrices.center(x if x.dim() == 2 else x.flatten(0, -2), weights / total)
-        self.columns = matrices.transpose(self.rows)
+        self.rows, self.columns, self.mean = matrices.center(x if x.dim() == 2 else x.flatten(0, -2), weights / total)
         entries = matrices.entries(self.columns).double()
         squares, uses = (
             matrices.multiply(matrices.with_entries(self.columns, part), weights) for part in (entries**2, entries != 0)

@@ -28,9 +28,9 @@ class HMM(GenerativeModel, Tagger):
         self, emission: Emission, *, transition_alpha: float | None = None, backend: BackendName | None = None
     ) -> None:
         super().__init__(emission)
-        states, alpha = emission.num_classes, 1.0 if transition_alpha is None else transition_alpha
-        self.start = Frequencies(states, alpha=alpha)
-        self.transitions = Frequencies(states, states, alpha=alpha)
+        states = emission.num_classes
+        self.start = Frequencies(states, alpha=transition_alpha)
+        self.transitions = Frequencies(states, states, alpha=transition_alpha)
         self.backend = backend
 
     def chain(self, x: Steps, mask: Tensor | None) -> LinearChain[Steps]:

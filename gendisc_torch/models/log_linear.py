@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gendisc_torch import matrices
+from gendisc_torch.chain.logspace import working_dtype
 from gendisc_torch.checks import require_shape
 from gendisc_torch.fitting import FitReport, minimize
 from gendisc_torch.fitting.linear_objective import LinearObjective, Loss
@@ -34,13 +35,13 @@ class LogLinearModel(nn.Module):
     def scores(self, x: Tensor) -> Tensor:
         """Return the scores of ``(..., features)`` inputs, dense or sparse CSR, in float32 or float64."""
         matrices.require_features(x, self.num_features)
-        dtype = self._dtype(x)
+        dtype = working_dtype(x.dtype, self.weight.dtype)
         return matrices.multiply(x, self.weight.T.to(dtype)) + self.bias.to(dtype)
 
     def penalty(self) -> Tensor:
         """Return l2 / 2 |W|^2 + l1 |W|_1, over every parameter but the bias."""
         weights = torch.cat([weight.flatten() for weight in (self.weight, *self._other_weights())])
-        weights = weights.to(self._dtype(weights))
+        weights = weights.to(working_dtype(weights.dtype))
         return self.l2 / 2 * weights.square().sum() + (self.l1 * weights.abs().sum() if self.l1 else 0)
 
     def extra_repr(self) -> str:
@@ -48,9 +49,6 @@ class LogLinearModel(nn.Module):
 
     def _other_weights(self) -> list[Tensor]:
         return [parameter for child in self.children() for parameter in child.parameters()]
-
-    def _dtype(self, x: Tensor) -> torch.dtype:
-        return torch.float64 if torch.float64 in (x.dtype, self.weight.dtype) else torch.float32
 
     def _fit(self, x: Tensor, row_weights: Tensor, loss: Loss, **options: Any) -> None:
         """Set the parameters to the minimum of ``loss(scores, other weights) + penalty()``."""
@@ -60,7 +58,9 @@ class LogLinearModel(nn.Module):
         parameters = [self.weight, self.bias, *self._other_weights()]
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             shapes = [parameter.shape for parameter in parameters]
-            objective = LinearObjective(x.detach().to(self._dtype(x)), row_weights, loss, shapes, self.l2)
+            objective = LinearObjective(
+                x.detach().to(working_dtype(x.dtype, self.weight.dtype)), row_weights, loss, shapes, self.l2
+            )
             start = torch.zeros_like(objective.unit)
             point, self.fit_report = minimize(objective, start, l1=objective.l1_weights(self.l1), **options)
             for parameter, values in zip(parameters, objective.parameters(point), strict=True):

@@ -10,7 +10,7 @@ from gendisc_torch.chain import LinearChain, Packed
 from gendisc_torch.chain.inputs import step_mask, step_tags
 from gendisc_torch.chain.linear_chain import Reduction
 from gendisc_torch.chain.packed import Steps, like, values_of
-from gendisc_torch.checks import IGNORE, as_integers, require_shape
+from gendisc_torch.checks import IGNORE
 
 
 class Tagger(nn.Module, ABC):
@@ -55,17 +55,12 @@ def drop_steps(
     x: Steps, tags: Tensor | Packed, mask: Tensor | None, lengths: Tensor | None
 ) -> tuple[Steps, Tensor, Tensor | None]:
     """Return the inputs, tags and mask, with zeros and -100 in place of whatever a dropped step held."""
-    values, mask, labels = values_of(x), step_mask(x, mask, lengths), step_tags(x, tags)
-    steps: torch.Size = values.shape[: 1 if isinstance(x, Packed) else 2]
-    kept = mask
-    if labels.dtype == torch.bool:
-        require_shape(labels, "boolean tags", (*steps, labels.shape[-1]))
-    else:
-        require_shape(labels, "tags", steps)
-        labels = as_integers(labels, "tags")
+    kept = mask = step_mask(x, mask, lengths)
+    labels = step_tags(x, tags)
+    if labels.dtype != torch.bool:
         labels = labels if mask is None else labels.where(mask, IGNORE)
         kept = labels != IGNORE
-    return x if kept is None else like(x, matrices.clear_rows(values, kept)), labels, mask
+    return x if kept is None else like(x, matrices.clear_rows(values_of(x), kept)), labels, mask
 
 
 def require_a_move(moves: Tensor) -> None:

@@ -168,14 +168,10 @@ def expect_kernel(
     vectors = scratch(marginals, (workers, 2 * _PENDING + 1, width | LANES))  # an odd stride uses every cache set
     _expect_part(parts, workers, (chains, panels, lattice, weights, bounds, marginals, sums, vectors))
 
-    for part in range(len(sums)):  # in a fixed order, so that the sum does not depend on which worker was quickest
-        table = part % len(counts)
+    for table in range(len(counts)):
         for source in range(num_tags + 2):
             for block in range(0, width, LANES):
-                if part != table:
-                    store(
-                        sums,
-                        (table, source, block),
-                        load(sums, (table, source, block)) + load(sums, (part, source, block)),
-                    )
-                store_scores(counts, (table, source, block), load(sums, (table, source, block)))
+                summed = full(sums, 0.0)
+                for part in range(table, parts, len(counts)):  # in a fixed order, whichever worker was quickest
+                    summed = summed + load(sums, (part, source, block))
+                store_scores(counts, (table, source, block), summed)
