@@ -10,7 +10,7 @@ from gendisc_torch.chain import ops
 from gendisc_torch.chain.backends import reference
 from gendisc_torch.chain.backends.interface import Scores
 from gendisc_torch.chain.logspace import cap, finite, widen
-from gendisc_torch.chain.registration import needs_grad
+from gendisc_torch.kernels.registration import needs_grad
 
 _COUNTS_AT_ONCE = 2**22  # each row has its own (tags, tags) counts, so rows with many tags go a few at a time
 

@@ -6,14 +6,15 @@ from typing import Generic, Literal
 import torch
 from torch import Tensor
 
-from gendisc_torch.chain import backends, information, ops
-from gendisc_torch.chain.backends import BackendName, reference
+from gendisc_torch.chain import information, ops
+from gendisc_torch.chain.backends import reference
 from gendisc_torch.chain.backends.interface import Messages, Scores
 from gendisc_torch.chain.inputs import LIMIT, aligned_values, make_scores, step_tags
 from gendisc_torch.chain.logspace import log_ratio
 from gendisc_torch.chain.packed import Packed, Steps, like
-from gendisc_torch.chain.registration import needs_grad, needs_plain_torch
 from gendisc_torch.checks import readable, require, require_labels, require_shape
+from gendisc_torch.kernels import BackendName, choose
+from gendisc_torch.kernels.registration import needs_grad, needs_plain_torch
 
 Reduction = Literal["none", "sum", "mean", "token_mean"]
 
@@ -57,7 +58,7 @@ class LinearChain(Generic[Steps]):
         self._scores = make_scores(emissions, transitions, start, end, mask, lengths)
         self._layout: Steps = emissions
         self._dtype = self._scores.emissions.dtype
-        self.backend = backends.choose(backend, self._scores.emissions.device)
+        self.backend = choose(backend, self._scores.emissions.device)
 
     def log_partition(self) -> Tensor:
         """Return the ``(batch,)`` log of the sum of exp(score) over all paths."""

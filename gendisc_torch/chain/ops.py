@@ -13,7 +13,7 @@ from torch import Tensor
 from gendisc_torch.chain import backends
 from gendisc_torch.chain.backends import reference
 from gendisc_torch.chain.backends.interface import Counts, Messages, Scores
-from gendisc_torch.chain.registration import Gradients, Operator, differentiate_plainly, needs_plain_torch
+from gendisc_torch.kernels.registration import Gradients, Operator, differentiate_plainly, needs_plain_torch
 
 
 def scan(backend: str, scores: Scores, tags: Tensor | None, both: bool, maximum: bool) -> Messages:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from gendisc_torch.chain import LinearChain, Packed, TagConstraints
-from gendisc_torch.chain.backends import BackendName
 from gendisc_torch.chain.linear_chain import Reduction
 from gendisc_torch.chain.packed import Steps, values_of
+from gendisc_torch.kernels import BackendName
 
 
 class CRF(nn.Module):

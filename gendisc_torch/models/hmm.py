@@ -5,12 +5,12 @@ from typing import Self
 from torch import Tensor
 
 from gendisc_torch.chain import LinearChain, Packed
-from gendisc_torch.chain.backends import BackendName
 from gendisc_torch.chain.packed import Steps, like, values_of
 from gendisc_torch.checks import IGNORE
 from gendisc_torch.emissions import Emission
 from gendisc_torch.emissions.base import Statistics
 from gendisc_torch.emissions.frequencies import Frequencies
+from gendisc_torch.kernels import BackendName
 from gendisc_torch.models.generative import GenerativeModel
 from gendisc_torch.models.tagger import Tagger, drop_steps, require_a_move, step_rows
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from gendisc_torch.chain import LinearChain, Packed, TagConstraints
-from gendisc_torch.chain.backends import BackendName
 from gendisc_torch.chain.packed import Steps, like, values_of
 from gendisc_torch.checks import IGNORE, require_labels
+from gendisc_torch.kernels import BackendName
 from gendisc_torch.models.crf import CRF
 from gendisc_torch.models.log_linear import LogLinearModel
 from gendisc_torch.models.tagger import Tagger, drop_steps, require_a_move, step_rows

@@ -72,7 +72,7 @@ def main(capability, cases):
     def launch(kernel, grid, *arguments, **constants):
         reports[-1].append(describe(kernel.warmup(*arguments, grid=grid, **constants, enable_fp_fusion=True)))
 
-    triton_cuda._launch = launch
+    triton_cuda.launch = launch
     for case in cases:
         reports.append([])
         exercise(**case)

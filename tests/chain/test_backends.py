@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import gendisc_torch as gd
-from gendisc_torch.chain import backends, information
+from gendisc_torch import kernels
+from gendisc_torch.chain import information
 from tests.chain.problems import KINDS, close, random_problem
 
 
@@ -163,16 +164,16 @@ def test_inputs_need_not_be_contiguous(fast):
 def test_the_device_picks_the_backend(device):
     chain = gd.LinearChain(torch.zeros(1, 1, 1, device=device), torch.zeros(1, 1, device=device))
     assert chain.backend == {"cpu": "numba", "cuda": "triton"}[device]
-    assert backends.choose(None, torch.device("mps")) == "reference"
+    assert kernels.choose(None, torch.device("mps")) == "reference"
     with pytest.raises(ValueError, match="numba backend runs on the CPU"):
-        backends.choose("numba", torch.device("cuda"))
+        kernels.choose("numba", torch.device("cuda"))
 
 
 def test_without_triton_cuda_uses_the_reference_and_warns_once(monkeypatch):
-    monkeypatch.setattr(backends, "_HAS_TRITON", False)
-    backends._warn_no_triton.cache_clear()
+    monkeypatch.setattr(kernels, "_HAS_TRITON", False)
+    kernels._warn_no_triton.cache_clear()
     with pytest.warns(UserWarning, match="Triton is not installed") as caught:
-        assert [backends.choose(None, torch.device("cuda")) for _ in range(3)] == ["reference"] * 3
+        assert [kernels.choose(None, torch.device("cuda")) for _ in range(3)] == ["reference"] * 3
     assert len(caught) == 1
 
 

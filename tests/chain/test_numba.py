@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from gendisc_torch.chain.backends.numba_cpu import compiling, elementary, simd
+from gendisc_torch.kernels import elementary, numba_jit, simd
 from tests.chain.problems import close, random_problem
 
 
@@ -89,4 +89,4 @@ def test_kernels_work_where_no_cache_can_be_written(monkeypatch):
 
     with pytest.raises(RuntimeError, match="cannot cache"):
         numba.njit(cache=True)(double)
-    assert compiling.kernel(double)(4) == 8
+    assert numba_jit.kernel(double)(4) == 8

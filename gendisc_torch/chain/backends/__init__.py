@@ -1,52 +1,10 @@
-"""Choosing and loading a backend."""
+"""The chain's loops, once for each kind of device."""
 
-import functools
-import importlib
-import importlib.util
-import os
-import warnings
-from typing import Literal, cast
+from typing import cast
 
-import torch
-
+from gendisc_torch import kernels
 from gendisc_torch.chain.backends.interface import Backend
 
-BackendName = Literal["reference", "numba", "triton"]
 
-_MODULES = {"reference": "reference", "numba": "numba_cpu", "triton": "triton_cuda"}
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
-_IMPORTED_BY = os.getpid()
-
-
-def choose(name: BackendName | None, device: torch.device) -> BackendName:
-    """Return the backend that was asked for, or else the fastest one for ``device``."""
-    if name is not None:
-        if name not in _MODULES:
-            raise ValueError(f"expected backend to be one of {', '.join(_MODULES)}, got {name!r}")
-        if name == "numba" and device.type != "cpu":
-            raise ValueError(f"the numba backend runs on the CPU, but the scores are on {device}")
-        return name
-    if device.type == "cpu":
-        return "numba"
-    if device.type == "cuda":
-        if _HAS_TRITON:
-            return "triton"
-        if not torch.compiler.is_compiling():
-            _warn_no_triton()
-    return "reference"
-
-
-@functools.cache
 def load(name: str) -> Backend:
-    """Import a backend, and with it Numba or Triton."""
-    return cast(Backend, importlib.import_module(f"{__name__}.{_MODULES[name]}"))
-
-
-def cpu_threads() -> int:
-    """Return how many of torch's threads a kernel may use. In a forked child, OpenMP's would never answer."""
-    return torch.get_num_threads() if os.getpid() == _IMPORTED_BY else 1
-
-
-@functools.cache
-def _warn_no_triton() -> None:
-    warnings.warn("Triton is not installed, so chains on CUDA run on the much slower reference backend", stacklevel=4)
+    return cast(Backend, kernels.load(__name__, name))

@@ -4,12 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gendisc_torch.chain.backends import cpu_threads
 from gendisc_torch.chain.backends.interface import Counts, Messages, Scores, underflow_floor
-from gendisc_torch.chain.backends.numba_cpu.chains import Array, Chains, Lattice
+from gendisc_torch.chain.backends.numba_cpu.chains import Chains, Lattice
 from gendisc_torch.chain.backends.numba_cpu.counting import expect_kernel
 from gendisc_torch.chain.backends.numba_cpu.scanning import scan_kernel
 from gendisc_torch.chain.backends.numba_cpu.tracing import search_kernel, trace_kernel
+from gendisc_torch.kernels import cpu_threads
+from gendisc_torch.kernels.numba_jit import Array
 
 _NO_MASK, _NO_TAGS, _NO_WEIGHTS = np.empty(0, bool), np.empty(0, np.int64), np.empty(0)
 

@@ -1,15 +1,15 @@
 """A batch as the kernels see it, and the pieces that they share."""
 
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 from llvmlite import binding
 from numba import config
 
-from gendisc_torch.chain.backends.numba_cpu.compiling import inline
-from gendisc_torch.chain.backends.numba_cpu.elementary import exp
-from gendisc_torch.chain.backends.numba_cpu.simd import (
+from gendisc_torch.checks import IGNORE
+from gendisc_torch.kernels.elementary import exp
+from gendisc_torch.kernels.numba_jit import Array, inline
+from gendisc_torch.kernels.simd import (
     LANES,
     Vector,
     full,
@@ -20,9 +20,6 @@ from gendisc_torch.chain.backends.numba_cpu.simd import (
     store,
     where,
 )
-from gendisc_torch.checks import IGNORE
-
-Array = np.ndarray[Any, Any]
 
 GROUP = 4
 """Rows in one matrix product, which share its loads."""

@@ -13,7 +13,6 @@ import numpy as np
 from gendisc_torch.chain.backends.interface import DROPPED, FIRST
 from gendisc_torch.chain.backends.numba_cpu.chains import (
     GROUP,
-    Array,
     Chains,
     Lattice,
     fill_panel,
@@ -21,9 +20,9 @@ from gendisc_torch.chain.backends.numba_cpu.chains import (
     padded_width,
     sum_product,
 )
-from gendisc_torch.chain.backends.numba_cpu.compiling import count_workers, inline, kernel, parallel, scratch
-from gendisc_torch.chain.backends.numba_cpu.elementary import exp
-from gendisc_torch.chain.backends.numba_cpu.simd import (
+from gendisc_torch.kernels.elementary import exp
+from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
+from gendisc_torch.kernels.simd import (
     LANES,
     first_lane,
     full,

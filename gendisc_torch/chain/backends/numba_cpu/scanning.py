@@ -12,7 +12,6 @@ import numpy as np
 from gendisc_torch.chain.backends.interface import CEILING, DROPPED, FIRST
 from gendisc_torch.chain.backends.numba_cpu.chains import (
     GROUP,
-    Array,
     Chains,
     Lattice,
     fill_panel,
@@ -25,9 +24,9 @@ from gendisc_torch.chain.backends.numba_cpu.chains import (
     poisoned,
     sum_product,
 )
-from gendisc_torch.chain.backends.numba_cpu.compiling import count_workers, inline, kernel, parallel, scratch
-from gendisc_torch.chain.backends.numba_cpu.elementary import exp, log
-from gendisc_torch.chain.backends.numba_cpu.simd import (
+from gendisc_torch.kernels.elementary import exp, log
+from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
+from gendisc_torch.kernels.simd import (
     LANES,
     Vector,
     first_lane,

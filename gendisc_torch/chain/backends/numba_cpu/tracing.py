@@ -8,10 +8,11 @@ from math import inf, isfinite
 import numba
 
 from gendisc_torch.chain.backends.interface import DROPPED
-from gendisc_torch.chain.backends.numba_cpu.chains import Array, Chains, Lattice, matrix_into, own_row, padded_width
-from gendisc_torch.chain.backends.numba_cpu.compiling import count_workers, inline, kernel, parallel, scratch
-from gendisc_torch.chain.backends.numba_cpu.elementary import exp
-from gendisc_torch.chain.backends.numba_cpu.simd import (
+from gendisc_torch.chain.backends.numba_cpu.chains import Chains, Lattice, matrix_into, own_row, padded_width
+from gendisc_torch.checks import IGNORE
+from gendisc_torch.kernels.elementary import exp
+from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
+from gendisc_torch.kernels.simd import (
     LANES,
     Vector,
     first_lane,
@@ -22,7 +23,6 @@ from gendisc_torch.chain.backends.numba_cpu.simd import (
     store,
     total,
 )
-from gendisc_torch.checks import IGNORE
 
 
 @numba.njit(inline="always")  # pasted in before typing, as a kernel function cannot return an array

@@ -5,7 +5,6 @@ and nothing here reads from the device.
 """
 
 import math
-import os
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from gendisc_torch.chain.backends.interface import Counts, Messages, Scores, und
 from gendisc_torch.chain.backends.triton_cuda.counting import expect_kernel
 from gendisc_torch.chain.backends.triton_cuda.scanning import scan_kernel
 from gendisc_torch.chain.backends.triton_cuda.tracing import search_kernel, trace_kernel
+from gendisc_torch.kernels.triton_jit import launch, power_of_two
 
 _TILE_BYTES = 2**16  # the largest transition matrix that a program keeps in registers
 _PROGRAMS = 1024  # enough to fill a GPU; it also bounds the partial sums
@@ -26,7 +26,7 @@ def scan(scores: Scores, tags: Tensor | None, both: bool, maximum: bool) -> Mess
     messages, block, size = Messages.empty(scores, both), _block(scores), emissions.element_size()
     warps = 1 if block <= 32 else 4 if block == 64 else 8
     transposed = transitions.mT.contiguous() if both else transitions
-    _launch(
+    launch(
         scan_kernel,
         (scores.num_rows, 1 + both),
         *(emissions, transitions, transposed, start, end, mask, offsets, tags, *messages),
@@ -54,7 +54,7 @@ def expect(
     splits = max(1, min(parts // max(groups, 1), -(-scores.steps.numel() // (max(rows, 1) * _STEPS))))
     marginals = torch.empty_like(emissions)
     sums = None if counts == "none" else emissions.new_empty(groups, splits, num_tags + 2, num_tags)
-    _launch(
+    launch(
         expect_kernel,
         (groups * splits, tiles, source_tiles),
         *(emissions, scores.transitions, scores.offsets, tags, weights, *messages, marginals, sums),
@@ -78,13 +78,13 @@ def trace(scores: Scores, messages: Messages, noise: Tensor | None) -> Tensor:
 def trace_best(scores: Scores, messages: Messages, n: int) -> tuple[Tensor, Tensor]:
     paths = scores.emissions.new_empty(n, *scores.steps, dtype=torch.long)
     links, regrets = paths.new_empty(*scores.steps, n, dtype=torch.int32), messages.value.new_empty(n, scores.num_rows)
-    _walk(search_kernel, scores.num_rows, scores, messages, paths, links, regrets, n, BEAM=max(32, _power_of_two(n)))
+    _walk(search_kernel, scores.num_rows, scores, messages, paths, links, regrets, n, BEAM=max(32, power_of_two(n)))
     return paths, regrets
 
 
 def _walk(kernel: Any, programs: int, scores: Scores, messages: Messages, *arguments: Any, **constants: int) -> None:
     block = _block(scores)
-    _launch(
+    launch(
         kernel,
         (programs,),
         *(scores.transitions, scores.end, scores.offsets, messages.value, messages.lattice, messages.previous),
@@ -94,14 +94,6 @@ def _walk(kernel: Any, programs: int, scores: Scores, messages: Messages, *argum
         num_warps=max(1, min(8, max(block, *constants.values(), 0) // 256)),
         **constants,
     )
-
-
-def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    if not arguments[0].is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
-        raise ValueError(f"the triton backend runs on CUDA, but the scores are on {arguments[0].device}")
-    if grid[0] > 0:
-        with torch.cuda.device_of(arguments[0]):
-            kernel[grid](*arguments, **constants, enable_fp_fusion=True)  # Triton's default is changing
 
 
 def _sizes(scores: Scores) -> tuple[int, int, int]:
@@ -114,8 +106,4 @@ def _stride(boundary: Tensor) -> int:
 
 
 def _block(scores: Scores) -> int:
-    return max(2, _power_of_two(scores.num_tags))
-
-
-def _power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()
+    return max(2, power_of_two(scores.num_tags))

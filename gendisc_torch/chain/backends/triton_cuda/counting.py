@@ -12,17 +12,14 @@ from gendisc_torch.chain.backends.triton_cuda.pieces import (
     DROPPED,
     FIRST,
     INF,
-    Block,
-    Pointer,
-    Size,
     extent,
     finite,
-    kernel,
     load_tile,
     nan_unless,
     num_steps,
     pick,
 )
+from gendisc_torch.kernels.triton_jit import Block, Pointer, Size, kernel
 
 
 @triton.jit

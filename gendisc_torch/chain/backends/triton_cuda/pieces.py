@@ -1,40 +1,17 @@
-"""What the kernels share.
-
-In all of them ``mask``, ``offsets``, ``tags``, ``weights`` and ``noise`` may be None, which compiles their
-code away. Sizes are declared ``Size`` and never specialised on, so a new batch size or length compiles nothing.
-"""
-
-import inspect
-from collections.abc import Callable
-from typing import Any, TypeAlias
+"""What the kernels share. In all of them ``mask``, ``offsets``, ``tags``, ``weights`` and ``noise`` may be None."""
 
 import triton
 import triton.language as tl
 
 from gendisc_torch import checks
 from gendisc_torch.chain.backends import interface
-
-Block: TypeAlias = tl.tensor  # a tensor or a scalar, held in registers
-Pointer: TypeAlias = tl.pointer_type
-Size: TypeAlias = tl.int32
+from gendisc_torch.kernels.triton_jit import Block, Pointer, Size
 
 INF = tl.constexpr(float("inf"))
 IGNORE = tl.constexpr(checks.IGNORE)
 FIRST = tl.constexpr(interface.FIRST)
 DROPPED = tl.constexpr(interface.DROPPED)
 CEILING = tl.constexpr(interface.CEILING)
-
-
-def kernel(function: Callable[..., None]) -> Any:
-    """Compile an entry point, specialising on nothing but dtypes and constants.
-
-    That also keeps Triton from vectorising along rows when their width divides by 16, which would take
-    the lanes off the axis that a step keeps, and turn reductions in registers into shuffles.
-    """
-    parameters = inspect.signature(function).parameters.values()
-    sizes = [parameter.name for parameter in parameters if parameter.annotation is Size]
-    pointers = [parameter.name for parameter in parameters if parameter.annotation is Pointer]
-    return triton.jit(function, do_not_specialize=sizes, do_not_specialize_on_alignment=pointers)
 
 
 @triton.jit

@@ -9,12 +9,8 @@ from gendisc_torch.chain.backends.triton_cuda.pieces import (
     FIRST,
     IGNORE,
     INF,
-    Block,
-    Pointer,
-    Size,
     extent,
     finite,
-    kernel,
     load_step,
     load_tile,
     matrix_into,
@@ -22,6 +18,7 @@ from gendisc_torch.chain.backends.triton_cuda.pieces import (
     num_steps,
     poisoned,
 )
+from gendisc_torch.kernels.triton_jit import Block, Pointer, Size, kernel
 
 
 @triton.jit

@@ -10,16 +10,13 @@ from gendisc_torch.chain.backends.triton_cuda.pieces import (
     DROPPED,
     IGNORE,
     INF,
-    Block,
-    Pointer,
-    Size,
     extent,
-    kernel,
     load_step,
     matrix_into,
     num_steps,
     pick,
 )
+from gendisc_torch.kernels.triton_jit import Block, Pointer, Size, kernel
 
 _NEVER = tl.constexpr(2**31 - 1)
 

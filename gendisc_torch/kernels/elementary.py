@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from gendisc_torch.chain.backends.numba_cpu.simd import LANES, lanewise, repeat
+from gendisc_torch.kernels.simd import LANES, lanewise, repeat
 
 # log(2) in two parts. The first has so few bits that its product with an exponent is exact.
 LOG_2_HIGH, LOG_2_LOW = 355 / 512, -2.1219444005469058e-4

@@ -6,6 +6,7 @@ pool itself, through ``torch_parallel_for`` of its stable C interface.
 """
 
 import ctypes
+import functools
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+Array = np.ndarray[Any, Any]
 Kernel = Callable[..., Any]
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
@@ -34,10 +36,6 @@ binding.add_symbol(
     "torch_parallel_for", ctypes.cast(ctypes.CDLL(str(_library)).torch_parallel_for, ctypes.c_void_p).value
 )
 
-# Numba's cache notices changes to an entry point's own file only, so its name is made to depend on the others.
-_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), *Path(__file__).parents[1].glob("interface.py")]
-_FINGERPRINT = f"{zlib.crc32(b''.join(source.read_bytes() for source in _SOURCES)):08x}"
-
 
 def inline(function: Kernel) -> Kernel:
     """Compile a piece of a kernel into each place that calls it."""
@@ -46,11 +44,18 @@ def inline(function: Kernel) -> Kernel:
 
 def kernel(function: Kernel) -> Kernel:
     """Compile an entry point, and keep it on disk if some cache folder is writable."""
-    function.__qualname__ += f"_{_FINGERPRINT}"
+    function.__qualname__ += f"_{_fingerprint(Path(function.__code__.co_filename).parent)}"
     try:
         return numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
     except RuntimeError:
         return numba.njit(nogil=True, **_OPTIONS)(function)
+
+
+@functools.cache
+def _fingerprint(folder: Path) -> str:
+    """Sum up the files that kernels in ``folder`` may draw on. Numba's cache watches only an entry point's own."""
+    sources = [*Path(__file__).parent.glob("*.py"), *folder.glob("*.py"), *folder.parent.glob("interface.py")]
+    return f"{zlib.crc32(b''.join(source.read_bytes() for source in sorted(sources))):08x}"
 
 
 @numba.njit(no_cpython_wrapper=True, **_OPTIONS)
