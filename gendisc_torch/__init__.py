@@ -5,11 +5,24 @@ from types import ModuleType
 
 from gendisc_torch import emissions
 from gendisc_torch.chain import LinearChain, Packed, Span, TagConstraints, find_spans, repair_labels
-from gendisc_torch.models import CRF, HMM, LinearCRF, LogisticRegression, MultinomialNB, NaiveBayes
+from gendisc_torch.models import (
+    CRF,
+    HMM,
+    BernoulliNB,
+    CategoricalNB,
+    GaussianNB,
+    LinearCRF,
+    LogisticRegression,
+    MultinomialNB,
+    NaiveBayes,
+)
 
 __all__ = [
     "CRF",
     "HMM",
+    "BernoulliNB",
+    "CategoricalNB",
+    "GaussianNB",
     "LinearCRF",
     "LinearChain",
     "LogisticRegression",

@@ -1,6 +1,6 @@
 """Checks of shapes and values that never make the host wait for a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,16 +9,36 @@ IGNORE = -100
 """The label of a step or row that is dropped, as in ``torch.nn.functional.cross_entropy``."""
 
 
+class BadValue(ValueError):
+    """A value that breaks a rule, and where it stands."""
+
+    def __init__(self, name: str, place: list[int], value: float, rule: str) -> None:
+        super().__init__(name, place, value, rule)
+        self.name, self.place, self.value, self.rule = name, place, value, rule
+
+    def __str__(self) -> str:
+        return f"{self.name}{self.place or ''} is {self.value}, but {self.rule}"
+
+    def moved(self, locate: Callable[[list[int]], list[int]]) -> "BadValue":
+        """Return this error for the tensor that the checked one was cut from."""
+        return BadValue(self.name, locate(self.place), self.value, self.rule)
+
+
 def readable(tensor: Tensor) -> bool:
     """Return whether Python can branch on the values without a synchronisation or a graph break."""
     return not torch.compiler.is_compiling() and tensor.is_cpu and type(tensor) is Tensor
 
 
+def may_hold(found: Tensor) -> bool:
+    """Return whether any of ``found`` is true, and True if that cannot be read for free."""
+    return not readable(found) or bool(torch.func.debug_unwrap(found).any())
+
+
 def refuse(bad: Tensor, values: Tensor, name: str, rule: str) -> None:
-    """Raise a ``ValueError`` naming the first of ``values`` where ``bad`` holds. This reads the device."""
+    """Raise a ``BadValue`` naming the first of ``values`` where ``bad`` holds. This reads the device."""
     if bad.any():
         place = bad.nonzero()[0].tolist()
-        raise ValueError(f"{name}{place or ''} is {values[tuple(place)].item()}, but {rule}")
+        raise BadValue(name, place, values[tuple(place)].item(), rule)
 
 
 def require(good: Tensor, values: Tensor, name: str, rule: str) -> None:
@@ -60,6 +80,13 @@ def as_integers(tensor: Tensor, name: str) -> Tensor:
     if tensor.is_floating_point() or tensor.dtype == torch.bool:
         raise TypeError(f"expected {name} of an integer dtype, got {tensor.dtype}")
     return tensor.long()
+
+
+def require_weights(weights: Tensor, name: str, shape: Sequence[int]) -> Tensor:
+    """Return ``weights`` in float64, having checked their shape and, on any device, their values."""
+    require_shape(weights, name, shape)
+    refuse(~((weights >= 0) & (weights < torch.inf)), weights, name, "weights are finite and not negative")
+    return weights.detach().double().contiguous()
 
 
 def require_labels(labels: Tensor, count: int, name: str, *, wait: bool = False) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gendisc_torch.chain import information, ops
 from gendisc_torch.chain.backends import reference
-from gendisc_torch.chain.backends.interface import Messages, Scores
+from gendisc_torch.chain.backends.interface import Counts, Messages, Scores
 from gendisc_torch.chain.inputs import LIMIT, aligned_values, make_scores, step_tags
 from gendisc_torch.chain.logspace import log_ratio
 from gendisc_torch.chain.packed import Packed, Steps, like
@@ -118,6 +118,34 @@ class LinearChain(Generic[Steps]):
         """Return ``(batch, time, tags)`` p(y[t] = j) given only the scores up to step t, zero where masked."""
         messages = ops.scan(self.backend, self._scores, None, both=False, maximum=False)
         return like(self._layout, reference.filtered_marginals(self._scores, messages))
+
+    def forward_pass(self) -> tuple[Steps, Tensor, Tensor]:
+        """Return :meth:`filtered`, :meth:`log_partition`, and the ``(batch, tags)`` log of the former at the last step.
+
+        That keeps beliefs too small for a probability. It is -inf for a row with no steps.
+        """
+        scores = self._scores
+        messages = ops.scan(self.backend, scores, None, both=False, maximum=False)
+        filtered, value = reference.filtered_marginals(scores, messages), messages.value.to(self._dtype, copy=True)
+        return like(self._layout, filtered), value, reference.last_beliefs(scores, messages)
+
+    def expected_counts(self, weights: Tensor | None = None) -> tuple[Tensor, Steps, Tensor, Tensor]:
+        """Return :meth:`log_partition`, :meth:`marginals`, and the expected numbers of moves and of first tags.
+
+        The last two are summed over rows, unless each has its own transitions. Transitions for each step are not taken.
+
+        Args:
+            weights: ``(batch,)``, by which each row's marginals and counts are multiplied.
+        """
+        scores = self._scores
+        if scores.per_step:
+            raise ValueError("with transitions for each step, use pair_marginals")
+        if weights is not None:
+            require_shape(weights, "weights", (scores.num_rows,))
+        messages = ops.scan(self.backend, scores, None, both=True, maximum=False)
+        counts: Counts = "row" if scores.transitions.dim() == 3 else "total"
+        marginals, table = ops.expect(self.backend, scores, messages, None, weights, counts)
+        return messages.value.to(self._dtype), like(self._layout, marginals), table[..., :-2, :], table[..., -2, :]
 
     def decode(self) -> Steps:
         """Return the ``(batch, time)`` best tags, with -100 where masked or where a row has no possible path."""

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gendisc_torch import matrices
 from gendisc_torch.checks import as_integers, require
+from gendisc_torch.matrices import ArrayLike
 
 
 class Packed:
@@ -23,7 +25,8 @@ class Packed:
             [   3, -100]])
     """
 
-    def __init__(self, values: Tensor, lengths: Tensor | Sequence[int]) -> None:
+    def __init__(self, values: ArrayLike, lengths: Tensor | Sequence[int]) -> None:
+        values = matrices.as_tensor(values)
         lengths = torch.as_tensor(lengths, dtype=None if len(lengths) else torch.long)
         if lengths.dim() != 1:
             raise ValueError(f"expected lengths of shape (batch,), got {tuple(lengths.shape)}")
@@ -33,18 +36,16 @@ class Packed:
         require(
             offsets[-1] == values.shape[0], offsets[-1], "the sum of lengths", f"there are {values.shape[0]} values"
         )
-        self.values = values
+        self.values: Tensor = values
         self.offsets = offsets.to(values.device)
 
     @classmethod
-    def from_sequences(cls, sequences: Sequence[Tensor]) -> "Packed":
+    def from_sequences(cls, sequences: Sequence[ArrayLike]) -> "Packed":
         """Pack a list of ``(time, ...)`` tensors."""
         if not len(sequences):
             raise ValueError("expected at least one sequence")
-        lengths = [sequence.shape[0] for sequence in sequences]
-        if sequences[0].layout == torch.sparse_csr:
-            return cls(torch.cat([sequence.to_sparse_coo() for sequence in sequences]).to_sparse_csr(), lengths)
-        return cls(torch.cat(list(sequences)), lengths)
+        parts = [matrices.as_tensor(sequence) for sequence in sequences]
+        return cls(matrices.concatenate(parts), [part.shape[0] for part in parts])
 
     @property
     def lengths(self) -> Tensor:

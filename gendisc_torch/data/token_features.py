@@ -8,7 +8,6 @@ import numpy as np
 import scipy.sparse
 from sklearn.feature_extraction.text import CountVectorizer
 
-from gendisc_torch import matrices
 from gendisc_torch.chain import Packed
 
 Describer = Callable[[str], list[str]]
@@ -75,4 +74,4 @@ class TokenVectorizer:
             context, rows = self._context.transform(numbers), np.repeat(np.arange(len(lengths)), lengths)
             blocks.append(context[np.where(np.diff(rows, prepend=-1) == 0, np.roll(tokens, 1), 0)])
             blocks.append(context[np.where(np.diff(rows, append=-1) == 0, np.roll(tokens, -1), 0)])
-        return Packed(matrices.from_scipy(scipy.sparse.hstack(blocks)), lengths.tolist())
+        return Packed(scipy.sparse.hstack(blocks).tocsr().sorted_indices(), lengths.tolist())

@@ -1,64 +1,90 @@
 """The one estimator behind priors, transitions and discrete emissions."""
 
-from collections.abc import Callable
-from math import inf
-from typing import Self
+from collections.abc import Sequence
+from itertools import accumulate
+from math import prod
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from gendisc_torch.chain.logspace import working_dtype
+from gendisc_torch.checks import refuse, require_shape
+from gendisc_torch.emissions.estimates import Estimate, Stage, bounded, given_table, require_alpha, smoothing
+from gendisc_torch.matrices import ArrayLike
 
 
-class Frequencies(nn.Module):
-    """Distributions along the last axis, estimated as (count + alpha) / (total + size * alpha).
+class Frequencies(Estimate):
+    """Log-probabilities along the last axis, estimated as (count + alpha) / (total + size * alpha).
 
-    With an ``alpha`` of 0 this is the maximum-likelihood estimate, and a row with no counts is uniform.
-    None means 1. The counts stay float64 however the module is cast.
+    With an ``alpha`` of 0 this is the maximum-likelihood estimate, and a distribution with no counts is uniform.
+
+    Args:
+        shape: The table's shape.
+        alpha: Added to every count. None means 1, and 0 in a fit without labels.
+        allowed: Which entries may be above zero. By default, all.
+        sizes: Cuts the last axis into several distributions.
     """
 
-    counts: Tensor
-    log_probabilities: Tensor
-    precision: Tensor
+    allowed: Tensor | None
+    segments: Tensor | None
 
-    def __init__(self, *shape: int, alpha: float | None) -> None:
-        alpha = 1.0 if alpha is None else alpha
-        if not 0 <= alpha < inf:
-            raise ValueError(f"expected a finite alpha of at least 0, got {alpha}")
-        if min(shape) < 1:
-            raise ValueError(f"expected sizes of at least 1, got {shape}")
-        super().__init__()
-        self.alpha, self.fitted = alpha, False
-        self.register_buffer("counts", torch.zeros(shape, dtype=torch.float64))
-        self.register_buffer("log_probabilities", torch.zeros(shape, dtype=torch.float64))
-        self.register_buffer("precision", torch.empty(0), persistent=False)  # follows casts, as the others do not
+    def __init__(
+        self, *shape: int, alpha: float | None, allowed: Tensor | None = None, sizes: Sequence[int] | None = None
+    ) -> None:
+        require_alpha(alpha)
+        super().__init__(*shape)
+        self.alpha, self.ends = alpha, list(accumulate(sizes or shape[-1:]))
+        self.register_buffer("allowed", allowed)
+        self.register_buffer("segments", torch.repeat_interleave(torch.tensor(sizes)) if len(self.ends) > 1 else None)
 
-    def forward(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Return the log-probabilities in float32, or in float64 if that is ``dtype`` or the module's."""
-        if not self.fitted:
-            raise RuntimeError("this model is not fitted: call fit, or load a state_dict")
-        return self.log_probabilities.to(working_dtype(dtype, self.precision.dtype))
-
-    def update(self, counts: Tensor) -> None:
+    def solve(self, counts: Tensor, stage: Stage) -> None:
         """Estimate the distributions from ``counts``."""
-        self.counts = counts.detach().to(self.counts)
-        smoothed = self.counts + self.alpha
-        smoothed = smoothed.where(smoothed.sum(-1, keepdim=True) > 0, 1)
-        self.log_probabilities, self.fitted = (smoothed / smoothed.sum(-1, keepdim=True)).log(), True
+        alpha, allowed = smoothing(self.alpha, stage), self.allowed
+        counts = counts + alpha if alpha else counts
+        counts = counts if allowed is None else counts * allowed
+        totals = self._totals(counts)
+        if alpha == 0 and not totals.all():
+            counts = counts.where(totals > 0, 1 if allowed is None else allowed)
+            totals = self._totals(counts)
+        self.assign((counts / totals).log_())
 
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.fitted, device="cpu")
+    def give_probabilities(self, given: ArrayLike, name: str) -> None:
+        """Take the user's probabilities, which may be off by rounding."""
+        table = given_table(given, name, len(self.shape), low=0, high=1).to(self.value.device)
+        require_shape(table, name, self.shape)
+        totals = self._totals(table)
+        refuse((totals - 1).abs().squeeze(-1) > 1e-3, totals.squeeze(-1), f"the sum of {name}", "it must be 1")
+        self.give((table / totals).log())
 
-    def set_extra_state(self, state: Tensor) -> None:
-        self.fitted = bool(state)
+    def adjusted(self, adjustment: Tensor) -> Tensor:
+        logits = self.value + bounded(adjustment)
+        return logits - self._totals(logits.exp()).log()
+
+    def log_prior(self, stage: Stage) -> Tensor | float:
+        """Return the log-density, less a constant, of the Dirichlet prior whose mode :meth:`solve` finds."""
+        if self.frozen or not (alpha := smoothing(self.alpha, stage)):
+            return 0.0
+        logs: Tensor = self() if self.allowed is None else self().where(self.allowed, 0)
+        return alpha * logs.flatten(-len(self.shape)).sum(-1)
+
+    def count_parameters(self) -> int:
+        entries = prod(self.shape) if self.allowed is None else int(self.allowed.sum())
+        return 0 if self.frozen else entries - prod(self.shape[:-1]) * len(self.ends)
+
+    def draw(self, distributions: Tensor, generator: torch.Generator | None) -> Tensor:
+        """Return the index along the last axis of one draw from each of the ``distributions``, numbered in order."""
+        running = self().detach().exp().flatten().cumsum(0)  # over the whole table, so that one search serves all
+        lasts = torch.tensor(self.ends, device=running.device) - 1
+        highs = running.view(-1, self.shape[-1])[:, lasts].flatten()
+        widths = highs.diff(prepend=highs.new_zeros(1))
+        noise = torch.rand(distributions.shape, generator=generator, dtype=running.dtype, device=running.device)
+        return torch.searchsorted(running, highs[distributions] - noise * widths[distributions]) % self.shape[-1]
 
     def extra_repr(self) -> str:
-        return f"{', '.join(map(str, self.counts.shape))}, alpha={self.alpha}"
+        return f"{super().extra_repr()}, alpha={self.alpha}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def keep_float64(buffer: Tensor) -> Tensor:
-            result = fn(buffer)
-            return result if buffer is self.precision or result.dtype == buffer.dtype else buffer.to(result.device)
-
-        super()._apply(keep_float64, recurse)
-        return self
+    def _totals(self, table: Tensor) -> Tensor:
+        """Return the sum of the distribution that each entry belongs to."""
+        segments = self.segments
+        if segments is None:
+            return table.sum(-1, keepdim=True)
+        return table.new_zeros(*table.shape[:-1], len(self.ends)).index_add(-1, segments, table)[..., segments]

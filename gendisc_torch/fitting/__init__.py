@@ -1,5 +1,6 @@
 """Iterative fitting."""
 
-from gendisc_torch.fitting.lbfgs import FitReport, minimize
+from gendisc_torch.fitting.lbfgs import minimize
+from gendisc_torch.fitting.report import FitReport
 
 __all__ = ["FitReport", "minimize"]

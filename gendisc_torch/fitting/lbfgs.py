@@ -6,23 +6,15 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gendisc_torch.fitting.report import FitReport
+
 _MEMORY = 6  # pairs of steps and gradient changes that are kept
 _WINDOW = 10  # iterations over which progress is judged
 _HALVINGS = 30  # of a step, before the line search gives up
-
-
-class FitReport(NamedTuple):
-    """How an iterative fit ended."""
-
-    converged: bool
-    reason: str
-    iterations: int
-    objective: float
 
 
 def minimize(
@@ -55,7 +47,7 @@ def minimize(
     values, history = [value], deque[tuple[Tensor, Tensor, float]](maxlen=_MEMORY)
 
     def report(converged: bool, reason: str) -> tuple[Tensor, FitReport]:
-        return point, FitReport(converged, reason, len(values) - 1, value)
+        return point, FitReport(converged, reason, values)
 
     while len(values) <= max_iter:
         slope = gradient if l1 is None else _steepest_slope(point, gradient, l1)

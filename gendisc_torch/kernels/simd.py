@@ -93,7 +93,7 @@ _define(operator.gt, lambda builder, left, right: builder.fcmp_ordered(">", left
 
 @intrinsic
 def full(_: Any, like: Any, value: Any) -> Any:
-    """Return ``value`` in every lane, in the dtype of the array ``like``."""
+    """Return ``value`` in every lane, in the dtype of the array ``like``, or of a type such as ``numpy.float64``."""
     return VectorType(like.dtype)(like, value), lambda c, b, _, values: _convert(c, b, values[1], value, like.dtype)
 
 

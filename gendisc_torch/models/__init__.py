@@ -4,6 +4,16 @@ from gendisc_torch.models.crf import CRF
 from gendisc_torch.models.hmm import HMM
 from gendisc_torch.models.linear_crf import LinearCRF
 from gendisc_torch.models.logistic_regression import LogisticRegression
-from gendisc_torch.models.naive_bayes import MultinomialNB, NaiveBayes
+from gendisc_torch.models.naive_bayes import BernoulliNB, CategoricalNB, GaussianNB, MultinomialNB, NaiveBayes
 
-__all__ = ["CRF", "HMM", "LinearCRF", "LogisticRegression", "MultinomialNB", "NaiveBayes"]
+__all__ = [
+    "CRF",
+    "HMM",
+    "BernoulliNB",
+    "CategoricalNB",
+    "GaussianNB",
+    "LinearCRF",
+    "LogisticRegression",
+    "MultinomialNB",
+    "NaiveBayes",
+]

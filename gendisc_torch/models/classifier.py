@@ -8,19 +8,26 @@ from torch import Tensor, nn
 
 from gendisc_torch import matrices
 from gendisc_torch.chain.logspace import logsumexp
-from gendisc_torch.checks import IGNORE, as_integers, refuse, require_labels, require_shape, require_tensor
+from gendisc_torch.checks import IGNORE, as_integers, require_labels, require_shape, require_weights
+from gendisc_torch.matrices import ArrayLike
+from gendisc_torch.models.base import Model
 
 
-class Classifier(nn.Module):
+class Classifier(Model):
     """A module that, when called on ``(rows, ...)`` inputs, gives ``(rows, classes)`` log p(y | x)."""
 
-    def predict(self, x: Tensor) -> Tensor:
+    def predict(self, x: ArrayLike) -> Tensor:
         """Return each row's most probable class, the lowest if tied, and -100 if none is possible."""
-        log_posterior: Tensor = self(x)
-        best, classes = log_posterior.max(-1)
+        with torch.no_grad():
+            best, classes = self._ranking(x).max(-1)
         return classes.where(best > -inf, IGNORE)
 
-    def loss(self, x: Tensor, y: Tensor, *, reduction: Literal["none", "sum", "mean"] = "mean") -> Tensor:
+    def predict_proba(self, x: ArrayLike) -> Tensor:
+        """Return ``(rows, classes)`` p(y | x)."""
+        log_posterior: Tensor = self(x)
+        return log_posterior.exp()
+
+    def loss(self, x: ArrayLike, y: ArrayLike, *, reduction: Literal["none", "sum", "mean"] = "mean") -> Tensor:
         """Return -log p(y | x), without any penalty.
 
         Args:
@@ -30,16 +37,21 @@ class Classifier(nn.Module):
         """
         if reduction not in ("none", "sum", "mean"):
             raise ValueError(f"expected reduction to be none, sum or mean, got {reduction!r}")
+        x, y = self._tensor(x), self._tensor(y, "y")
         kept = kept_rows(x, y)
         losses = row_losses(self(matrices.clear_rows(x, kept)), y)
         if reduction == "none":
             return losses
         return losses.sum() / kept.sum().clamp(min=1) if reduction == "mean" else losses.sum()
 
+    def _ranking(self, x: ArrayLike) -> Tensor:
+        """Return scores in the order of the posterior's."""
+        log_posterior: Tensor = self(x)
+        return log_posterior
+
 
 def kept_rows(x: Tensor, y: Tensor) -> Tensor:
     """Return which rows have a label or a set of labels."""
-    require_tensor(x, "x")
     if y.dtype == torch.bool and y.dim() == 2:
         require_shape(y, "boolean y", (x.shape[0], y.shape[1]))
         return y.new_ones(len(y))
@@ -62,11 +74,4 @@ def row_weights(x: Tensor, y: Tensor, sample_weight: Tensor | None) -> Tensor:
     kept = kept_rows(x, y)
     if sample_weight is None:
         return kept.double()
-    require_shape(sample_weight, "sample_weight", kept.shape)
-    refuse(
-        ~((sample_weight >= 0) & (sample_weight < inf)),
-        sample_weight,
-        "sample_weight",
-        "weights are finite and not negative",
-    )
-    return sample_weight.detach().double() * kept
+    return require_weights(sample_weight, "sample_weight", kept.shape) * kept

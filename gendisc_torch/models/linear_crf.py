@@ -12,7 +12,7 @@ from gendisc_torch.checks import IGNORE, require_labels
 from gendisc_torch.kernels import BackendName
 from gendisc_torch.models.crf import CRF
 from gendisc_torch.models.log_linear import LogLinearModel
-from gendisc_torch.models.tagger import Tagger, drop_steps, require_a_move, step_rows
+from gendisc_torch.models.tagger import Tagger, require_a_move, step_rows
 
 
 class LinearCRF(LogLinearModel, Tagger):
@@ -56,7 +56,7 @@ class LinearCRF(LogLinearModel, Tagger):
         callback: Callable[[float], object] | None = None,
     ) -> Self:
         """Minimise the summed loss plus the penalty; ``fitting.minimize`` describes the last three options."""
-        x, gold, mask = drop_steps(x, tags, mask, lengths)
+        x, gold, mask = self._drop_steps(x, tags, mask, lengths)
         if gold.dtype == torch.bool:
             kept = gold.new_ones(gold.shape[:-1]) if mask is None else mask
         else:

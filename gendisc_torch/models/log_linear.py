@@ -1,6 +1,5 @@
 """What logistic regression and the feature CRF share: linear scores, a penalty, and fitting by L-BFGS."""
 
-import warnings
 from math import inf
 from typing import Any
 
@@ -65,5 +64,4 @@ class LogLinearModel(nn.Module):
             point, self.fit_report = minimize(objective, start, l1=objective.l1_weights(self.l1), **options)
             for parameter, values in zip(parameters, objective.parameters(point), strict=True):
                 parameter.copy_(values)
-        if not self.fit_report.converged:
-            warnings.warn(f"{type(self).__name__}.fit did not converge: {self.fit_report.reason}", stacklevel=3)
+        self.fit_report.warn(self)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gendisc_torch import matrices
 from gendisc_torch.checks import require_labels
+from gendisc_torch.matrices import ArrayLike
 from gendisc_torch.models.classifier import Classifier, row_losses, row_weights
 from gendisc_torch.models.log_linear import LogLinearModel
 
@@ -26,22 +27,23 @@ class LogisticRegression(LogLinearModel, Classifier):
         super().__init__(num_features, 1 if num_classes == 2 else num_classes, l2, l1)
         self.num_classes = num_classes
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: ArrayLike) -> Tensor:
         """Return ``(rows, classes)`` log p(y | x)."""
-        return self._log_posterior(self.scores(x))
+        return self._log_posterior(self.scores(self._tensor(x)))
 
     def fit(
         self,
-        x: Tensor,
-        y: Tensor,
+        x: ArrayLike,
+        y: ArrayLike,
         *,
-        sample_weight: Tensor | None = None,
+        sample_weight: ArrayLike | None = None,
         max_iter: int = 1000,
         tol: float = 1e-6,
         callback: Callable[[float], object] | None = None,
     ) -> Self:
         """Minimise the summed loss plus the penalty; ``fitting.minimize`` describes the last three options."""
-        weights = row_weights(x, y, sample_weight)
+        x, y = self._tensor(x), self._tensor(y, "y")
+        weights = row_weights(x, y, self._optional(sample_weight, "sample_weight"))
         if y.dtype != torch.bool:
             require_labels(y.long(), self.num_classes, "y", wait=True)
         if not weights.any():

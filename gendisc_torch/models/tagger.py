@@ -1,9 +1,10 @@
 """What follows from p(tags | x), for any model that scores the steps of a chain itself."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gendisc_torch import matrices
 from gendisc_torch.chain import LinearChain, Packed
@@ -11,9 +12,10 @@ from gendisc_torch.chain.inputs import step_mask, step_tags
 from gendisc_torch.chain.linear_chain import Reduction
 from gendisc_torch.chain.packed import Steps, like, values_of
 from gendisc_torch.checks import IGNORE
+from gendisc_torch.models.base import Model
 
 
-class Tagger(nn.Module, ABC):
+class Tagger(Model, ABC):
     """A module that turns a padded ``(batch, time, ...)`` or ``Packed`` input into a ``LinearChain``."""
 
     @abstractmethod
@@ -28,8 +30,7 @@ class Tagger(nn.Module, ABC):
             mask: ``(batch, time)``, 0 where there is no step.
             lengths: ``(batch,)``, instead of ``mask``.
         """
-        mask = step_mask(x, mask, lengths)
-        return self.chain(x if mask is None else like(x, matrices.clear_rows(values_of(x), mask)), mask)
+        return self.chain(*self._cleared(x, mask, lengths))
 
     def loss(
         self,
@@ -41,7 +42,7 @@ class Tagger(nn.Module, ABC):
         reduction: Reduction = "mean",
     ) -> Tensor:
         """Return -log p(tags | x), without any penalty; see :meth:`LinearChain.loss`."""
-        x, tags, mask = drop_steps(x, tags, mask, lengths)
+        x, tags, mask = self._drop_steps(x, tags, mask, lengths)
         chain: LinearChain[Steps] = self(x, mask=mask)
         return chain.loss(tags, reduction=reduction)
 
@@ -50,17 +51,26 @@ class Tagger(nn.Module, ABC):
         chain: LinearChain[Steps] = self(x, mask=mask, lengths=lengths)
         return chain.decode()
 
+    def _steps(self, given: Any, name: str = "x") -> Any:
+        return given if isinstance(given, Packed) else self._tensor(given, name)
 
-def drop_steps(
-    x: Steps, tags: Tensor | Packed, mask: Tensor | None, lengths: Tensor | None
-) -> tuple[Steps, Tensor, Tensor | None]:
-    """Return the inputs, tags and mask, with zeros and -100 in place of whatever a dropped step held."""
-    kept = mask = step_mask(x, mask, lengths)
-    labels = step_tags(x, tags)
-    if labels.dtype != torch.bool:
-        labels = labels if mask is None else labels.where(mask, IGNORE)
-        kept = labels != IGNORE
-    return x if kept is None else like(x, matrices.clear_rows(values_of(x), kept)), labels, mask
+    def _cleared(self, x: Steps, mask: Tensor | None, lengths: Tensor | None) -> tuple[Steps, Tensor | None]:
+        """Return the inputs, with zeros in place of whatever a masked step held, and the boolean mask."""
+        x = self._steps(x)
+        mask = step_mask(x, self._optional(mask, "mask"), lengths)
+        return x if mask is None else like(x, matrices.clear_rows(values_of(x), mask)), mask
+
+    def _drop_steps(
+        self, x: Steps, tags: Tensor | Packed, mask: Tensor | None, lengths: Tensor | None
+    ) -> tuple[Steps, Tensor, Tensor | None]:
+        """Return the inputs, tags and mask, with zeros and -100 in place of whatever a dropped step held."""
+        x = self._steps(x)
+        kept = mask = step_mask(x, self._optional(mask, "mask"), lengths)
+        labels = step_tags(x, self._steps(tags, "tags"))
+        if labels.dtype != torch.bool:
+            labels = labels if mask is None else labels.where(mask, IGNORE)
+            kept = labels != IGNORE
+        return x if kept is None else like(x, matrices.clear_rows(values_of(x), kept)), labels, mask
 
 
 def require_a_move(moves: Tensor) -> None:

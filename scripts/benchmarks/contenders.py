@@ -1,7 +1,6 @@
 """One problem, and each library's fastest way to solve it.
 
-Only ``Contender.run`` is timed. A peer gets its input ready in its own layout and precision beforehand,
-and its output is converted afterwards.
+An answer is the emissions' gradient, the marginals or the paths, for the first rows or for all.
 """
 
 import functools
@@ -10,12 +9,12 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from racing import Contender
 from torch import Tensor
 
 import gendisc_torch as gd
@@ -40,13 +39,6 @@ class Problem:
 
     def pad(self, rows: list[Any], fill: float) -> Tensor:
         return gd.Packed.from_sequences([torch.as_tensor(row) for row in rows]).padded(fill)
-
-
-@dataclass
-class Contender:
-    run: Callable[[], Any]
-    answer: Callable[[Any], Tensor] = lambda output: output
-    """Gives the emissions' gradient, the marginals or the paths, for the first rows or for all."""
 
 
 def gendisc(problem: Problem, task: str) -> Contender:

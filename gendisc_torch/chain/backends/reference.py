@@ -90,6 +90,14 @@ def filtered_marginals(scores: Scores, messages: Messages) -> Tensor:
     return _steps(scores, log_normalize(beliefs.where(kept, -inf)).exp())
 
 
+def last_beliefs(scores: Scores, messages: Messages) -> Tensor:
+    """Return each row's normalised log alpha at its last kept step, and -inf if it has none."""
+    rows, time = torch.arange(scores.num_rows, device=messages.last.device), messages.last.long()
+    steps = pad(messages.filtered.reshape(-1, scores.num_tags), (0, 0, 1, 0), value=-inf)
+    firsts = rows * scores.steps[1] if scores.offsets is None else scores.offsets[:-1]
+    return log_normalize(steps[(firsts + time + 1).where(time >= 0, 0)].where(~messages.value.isnan()[:, None], nan))
+
+
 def boundaries(scores: Scores, messages: Messages, marginals: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's ``marginals`` at its first and at its last kept step, ``(batch, tags)`` each."""
     marginals, previous = _grid(scores, marginals), _grid(scores, messages.previous, DROPPED)

@@ -1,12 +1,14 @@
 """Feature matrices, dense or sparse CSR, behind one set of functions."""
 
-import warnings
-from typing import Any
+from collections.abc import Sequence
+from math import inf
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from gendisc_torch.checks import refuse
+from gendisc_torch.checks import BadValue, readable, refuse, require
+from gendisc_torch.kernels.registration import needs_plain_torch
 
 
 def is_sparse(x: Tensor) -> bool:
@@ -20,17 +22,11 @@ def entries(x: Tensor) -> Tensor:
 
 def with_entries(x: Tensor, values: Tensor) -> Tensor:
     """Return ``x`` storing other numbers in the same places."""
-    if not is_sparse(x):
-        return values
-    return torch.sparse_csr_tensor(x.crow_indices(), x.col_indices(), values, x.shape, check_invariants=False)
+    return csr(x.crow_indices(), x.col_indices(), values, x.shape) if is_sparse(x) else values
 
 
-def from_scipy(matrix: Any) -> Tensor:
-    """Return a SciPy sparse matrix as a CSR tensor."""
-    matrix = matrix.tocsr().sorted_indices()
-    parts = [torch.from_numpy(part) for part in (matrix.indptr, matrix.indices, matrix.data)]
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch announces that CSR is in beta
-        return torch.sparse_csr_tensor(parts[0], parts[1], parts[2], matrix.shape, check_invariants=False)
+def csr(offsets: Tensor, columns: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.sparse_csr_tensor(offsets, columns, values, tuple(shape), check_invariants=False)
 
 
 def require_features(x: Tensor, num_features: int) -> None:
@@ -48,7 +44,28 @@ def refuse_entries(x: Tensor, bad: Tensor, rule: str) -> None:
     elif bad.any():
         entry = bad.nonzero()[0, 0]
         row = int((x.crow_indices() <= entry).sum()) - 1
-        raise ValueError(f"x[{row}, {int(x.col_indices()[entry])}] is {x.values()[entry].item()}, but {rule}")
+        raise BadValue("x", [row, int(x.col_indices()[entry])], x.values()[entry].item(), rule)
+
+
+def require_range(x: Tensor, high: float, rule: str, *, wait: bool) -> bool:
+    """Refuse entries that are negative, infinite or above ``high``, and return whether any may be NaN.
+
+    With ``wait`` the error names the entry on every device, and without it only on the CPU.
+    """
+    values = entries(x).detach()
+    named = wait or (readable(values) and not needs_plain_torch())
+    if values.numel() == 0:
+        return False
+    if named:  # one pass clears most data
+        least, most = (bound.item() for bound in values.aminmax())
+        if 0 <= least <= most <= high and most < inf:
+            return False
+    bad = (values < 0) | (values > high) | (values == inf)
+    if named:
+        refuse_entries(x, bad, rule)
+    else:
+        require(~bad, values, "x", rule)
+    return True
 
 
 def clear_rows(x: Tensor, kept: Tensor) -> Tensor:
@@ -56,6 +73,33 @@ def clear_rows(x: Tensor, kept: Tensor) -> Tensor:
     if is_sparse(x):
         return with_entries(x, x.values().masked_fill(~_for_each_entry(x, kept), 0))
     return x.masked_fill(~kept.view(*kept.shape, *[1] * (x.dim() - kept.dim())), 0)
+
+
+def select_rows(x: Tensor, kept: Tensor) -> Tensor:
+    """Return ``x[kept]`` for a boolean ``kept``, in the layout of ``x``."""
+    if not is_sparse(x):
+        return x[kept]
+    stored, offsets = _for_each_entry(x, kept), pad(x.crow_indices().diff()[kept].cumsum(0), (1, 0))
+    columns = x.col_indices()[stored]
+    return csr(offsets.to(columns.dtype), columns, x.values()[stored], (len(offsets) - 1, x.shape[1]))
+
+
+def select_columns(x: Tensor, columns: Tensor) -> Tensor:
+    """Return ``x[..., columns]`` for distinct ``columns``, in the layout of ``x``."""
+    if not is_sparse(x):
+        return x.index_select(-1, columns)
+    renumbered = columns.new_full(x.shape[1:], -1).index_put((columns,), torch.arange(len(columns), device=x.device))
+    found = renumbered[x.col_indices()]
+    kept = found >= 0
+    offsets = pad(kept.cumsum(0), (1, 0))[x.crow_indices()]
+    return csr(offsets, found[kept], x.values()[kept], (x.shape[0], len(columns)))
+
+
+def concatenate(parts: Sequence[Tensor]) -> Tensor:
+    """Join tensors of one layout along their first axis."""
+    if is_sparse(parts[0]):
+        return torch.cat([part.to_sparse_coo() for part in parts]).to_sparse_csr()
+    return torch.cat(list(parts))
 
 
 def center(x: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,245 @@
+"""Emissions of counts. ``x`` is ``(..., features)``, dense or sparse CSR, and may be fractional."""
+
+from math import inf
+from typing import Self, final
+
+import torch
+from torch import Tensor
+
+from gendisc_torch import matrices
+from gendisc_torch.chain.logspace import finite
+from gendisc_torch.checks import may_hold
+from gendisc_torch.emissions.base import Statistics
+from gendisc_torch.emissions.estimates import Estimate, Stage, bounded, given_table, require_alpha, smoothing
+from gendisc_torch.emissions.family import Family
+from gendisc_torch.emissions.frequencies import Frequencies
+from gendisc_torch.matrices import ArrayLike, Shares
+
+_COUNTS = "counts are finite and not negative"
+
+
+class _Counted(Family):
+    """An emission whose parameters are one table of frequencies."""
+
+    takes_sparse = True
+    theta: Frequencies
+
+    def solve(self, statistics: Statistics, stage: Stage) -> None:
+        self.theta.solve(statistics["counts"], stage)
+
+    def log_prior(self, statistics: Statistics, stage: Stage) -> Tensor | float:
+        return self.theta.log_prior(stage)
+
+    def count_parameters(self) -> int:
+        return self.theta.count_parameters()
+
+
+@final
+class Multinomial(_Counted):
+    """A bag of items for each observation: p(x | k) = prod_d theta[k, d] ** x[d].
+
+    There is no multinomial coefficient: this is the probability of the items in one given order.
+    ``sample`` takes ``total_count``, the number of items to draw, which is 1 by default.
+
+    Args:
+        num_features: The number of kinds of item.
+        num_classes: The number of classes or states.
+        alpha: Added to every count. None means 1, and 0 in a fit without labels.
+    """
+
+    def __init__(self, num_features: int, num_classes: int, *, alpha: float | None = None) -> None:
+        super().__init__(num_features, num_classes)
+        self.theta = Frequencies(num_classes, num_features, alpha=alpha)
+
+    @classmethod
+    def from_probabilities(cls, probabilities: ArrayLike, *, alpha: float | None = None) -> Self:
+        """Build one from ``(classes, features)`` probabilities."""
+        table = given_table(probabilities, "probabilities", 2)
+        emission = cls(table.shape[1], table.shape[0], alpha=alpha).to(table.device)
+        emission.theta.give_probabilities(table, "probabilities")
+        return emission
+
+    @property
+    def probabilities(self) -> Tensor:
+        """``(classes, features)``."""
+        probabilities: Tensor = self.theta().exp()
+        return probabilities
+
+    def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
+        missing = matrices.require_range(x, inf, _COUNTS, wait=wait)
+        return matrices.log_product(x, self.theta().flatten(0, -2), dtype, missing=missing)
+
+    def _statistics(self, x: Tensor, shares: Shares) -> Statistics:
+        matrices.require_range(x, inf, _COUNTS, wait=True)
+        return {"counts": matrices.totals(x, shares, x.shape[1])}
+
+    def _sample(self, classes: Tensor, generator: torch.Generator | None, total_count: int = 1) -> Tensor:
+        items = self.theta.draw(classes[:, None].expand(-1, total_count), generator)
+        return self.theta.value.new_zeros(len(classes), self.theta.shape[-1]).scatter_(1, items, 1, reduce="add")
+
+
+@final
+class Bernoulli(_Counted):
+    """Features that are each present or absent: p(x | k) = prod_d p[k, d] ** x[d] * (1 - p[k, d]) ** (1 - x[d]).
+
+    Args:
+        num_features: The number of columns.
+        num_classes: The number of classes or states.
+        alpha: Added to the counts of present and of absent. None means 1, and 0 in a fit without labels.
+        binarize: A value above this is present. With None, values must lie from 0 to 1.
+    """
+
+    def __init__(
+        self, num_features: int, num_classes: int, *, alpha: float | None = None, binarize: float | None = None
+    ) -> None:
+        if binarize is not None and not 0 <= binarize < inf:
+            raise ValueError(f"expected binarize to be None or a finite number of at least 0, got {binarize}")
+        super().__init__(num_features, num_classes)
+        self.theta, self.binarize = Frequencies(num_classes, num_features, 2, alpha=alpha), binarize
+
+    @classmethod
+    def from_probabilities(cls, probabilities: ArrayLike, *, alpha: float | None = None) -> Self:
+        """Build one from the ``(classes, features)`` probabilities of being present."""
+        table = given_table(probabilities, "probabilities", 2, low=0, high=1)
+        emission = cls(table.shape[1], table.shape[0], alpha=alpha).to(table.device)
+        emission.theta.give(torch.stack([(-table).log1p(), table.log()], -1))
+        return emission
+
+    @property
+    def probabilities(self) -> Tensor:
+        """``(classes, features)`` probabilities of being present."""
+        probabilities: Tensor = self.theta()[..., 1].exp()
+        return probabilities
+
+    def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
+        """Score a row of zeros, then correct it for each stored entry."""
+        (x, missing), (absent, present) = self._presence(x, wait), self.theta().flatten(0, -3).unbind(-1)
+        certain, absent = absent == -inf, finite(absent)
+        scores = matrices.log_product(x, present - absent, torch.float64, missing=missing) + _observed_sum(
+            x, absent, missing
+        )
+        if may_hold(certain):
+            found = matrices.log_product(x, certain.double(), torch.float64, missing=missing)
+            scores = scores.masked_fill(found < _observed_sum(x, certain.double(), missing), -inf)
+        return scores.to(dtype)
+
+    def _statistics(self, x: Tensor, shares: Shares) -> Statistics:
+        x, missing = self._presence(x, True)
+        seen, present = _seen_and_totals(x, shares, missing)
+        return {"counts": torch.stack([(seen - present).clamp_(min=0), present], -1)}
+
+    def _sample(self, classes: Tensor, generator: torch.Generator | None) -> Tensor:
+        return torch.bernoulli(self.probabilities[classes], generator=generator)
+
+    def _presence(self, x: Tensor, wait: bool) -> tuple[Tensor, bool]:
+        """Return the checked values, and whether any may be missing."""
+        if self.binarize is None:
+            return x, matrices.require_range(x, 1, "values lie from 0 to 1 unless binarize is set", wait=wait)
+        missing, values = matrices.require_range(x, inf, _COUNTS, wait=wait), matrices.entries(x)
+        binary = (values > self.binarize).float()
+        if missing or values.requires_grad:  # a value that is already 0 or 1 keeps its gradient
+            binary = values.where(values.isnan() | (values == binary), binary)
+        return matrices.with_entries(x, binary), missing
+
+
+class _LogRates(Estimate):
+    def adjusted(self, adjustment: Tensor) -> Tensor:
+        return self.value + bounded(adjustment)
+
+
+@final
+class Poisson(Family):
+    """Independent numbers of events: p(x | k) = prod_d rate[k, d] ** x[d] * exp(-rate[k, d]) / x[d]!.
+
+    Args:
+        num_features: The number of columns.
+        num_classes: The number of classes or states.
+        alpha: Events added to each class and column, over the time they take at the column's overall rate.
+            None means 1, and 0 in a fit without labels.
+    """
+
+    takes_sparse = True
+
+    def __init__(self, num_features: int, num_classes: int, *, alpha: float | None = None) -> None:
+        require_alpha(alpha)
+        super().__init__(num_features, num_classes)
+        self.log_rates, self.alpha = _LogRates(num_classes, num_features), alpha
+
+    @classmethod
+    def from_rates(cls, rates: ArrayLike, *, alpha: float | None = None) -> Self:
+        """Build one from ``(classes, features)`` rates."""
+        table = given_table(rates, "rates", 2, low=0)
+        emission = cls(table.shape[1], table.shape[0], alpha=alpha).to(table.device)
+        emission.log_rates.give(table.log())
+        return emission
+
+    @property
+    def rates(self) -> Tensor:
+        """``(classes, features)`` mean counts."""
+        rates: Tensor = self.log_rates().exp()
+        return rates
+
+    def solve(self, statistics: Statistics, stage: Stage) -> None:
+        alpha, events, seen = smoothing(self.alpha, stage), statistics["events"], statistics["seen"]
+        if alpha or not seen.all():
+            overall = _overall_rates(statistics)
+            events, seen = events + alpha, seen + alpha / overall
+            events, seen = events.where(seen > 0, overall), seen.where(seen > 0, 1)
+        self.log_rates.assign((events / seen).log_())
+
+    def log_prior(self, statistics: Statistics, stage: Stage) -> Tensor | float:
+        if self.log_rates.frozen or not (alpha := smoothing(self.alpha, stage)):
+            return 0.0
+        log_density: Tensor = self.log_rates() - self.rates / _overall_rates(statistics)
+        return alpha * log_density.sum((-2, -1))
+
+    def count_parameters(self) -> int:
+        return 0 if self.log_rates.frozen else self.log_rates.value.numel()
+
+    def coordinates(self, x: Tensor) -> Tensor | None:
+        return None if matrices.is_sparse(x) else x.double().sqrt()  # the root has the same variance at any rate
+
+    def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
+        """Work in float64, since with large counts the three terms all but cancel."""
+        missing, log_rates = matrices.require_range(x, inf, _COUNTS, wait=wait), self.log_rates().flatten(0, -2)
+        values = matrices.entries(x).double()
+        factorials = matrices.with_entries(x, ((values.where(values == values, 0) if missing else values) + 1).lgamma())
+        scores = matrices.log_product(x, log_rates, torch.float64, missing=missing)
+        constant = matrices.log_product(factorials, log_rates.new_ones(1, x.shape[1]), torch.float64, missing=False)
+        return (scores - _observed_sum(x, log_rates.exp(), missing) - constant).to(dtype)
+
+    def _statistics(self, x: Tensor, shares: Shares) -> Statistics:
+        seen, events = _seen_and_totals(x, shares, matrices.require_range(x, inf, _COUNTS, wait=True))
+        return {"seen": seen, "events": events}
+
+    def _sample(self, classes: Tensor, generator: torch.Generator | None) -> Tensor:
+        return torch.poisson(self.rates[classes], generator)
+
+
+def _overall_rates(statistics: Statistics) -> Tensor:
+    """Return each column's rate over all classes, with one more event so that it is positive."""
+    events, seen = (statistics[name].sum(-2, keepdim=True) for name in ("events", "seen"))
+    return (events + 1) / seen.where(seen > 0, 1)
+
+
+def _missing(x: Tensor) -> Tensor:
+    return matrices.with_entries(x, matrices.entries(x).isnan().float())
+
+
+def _observed_sum(x: Tensor, table: Tensor, missing: bool) -> Tensor:
+    """Sum each class's row of ``table`` over the columns that each row of ``x`` does not miss."""
+    return (
+        table.sum(1) - matrices.log_product(_missing(x), table, table.dtype, missing=False) if missing else table.sum(1)
+    )
+
+
+def _seen_and_totals(x: Tensor, shares: Shares, missing: bool) -> tuple[Tensor, Tensor]:
+    """Return, for each class and column, the weight of the values that are not missing, and their sum."""
+    if not matrices.is_sparse(x):
+        seen, totals, _ = matrices.moments(x, shares).unbind()
+        return seen, totals
+    totals, weights = matrices.totals(x, shares, x.shape[1]), shares.totals()[:, None]
+    if not missing:
+        return weights.expand_as(totals), totals
+    seen = weights - matrices.totals(_missing(x), shares, x.shape[1])
+    return seen.where(seen > 1e-12 * weights, 0), totals  # what is left below that is rounding

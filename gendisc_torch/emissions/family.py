@@ -1,0 +1,110 @@
+"""What the built-in emissions share: they work on rows, check them, and count hard labels as such."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gendisc_torch import matrices
+from gendisc_torch.chain.logspace import working_dtype
+from gendisc_torch.checks import BadValue, as_integers, refuse, require_device, require_labels, require_weights
+from gendisc_torch.emissions.base import Emission, Statistics
+from gendisc_torch.matrices import Shares
+
+
+class Family(Emission):
+    """An emission whose observations are ``(..., num_features)``, or single numbers if that is None."""
+
+    precision: Tensor
+    takes_sparse = False
+
+    def __init__(self, num_features: int | None, num_classes: int) -> None:
+        super().__init__(num_classes)
+        self.num_features = num_features
+        self.register_buffer("precision", torch.empty(0), persistent=False)  # follows casts, as the tables do not
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows, batch = self._rows(x)
+        try:
+            scores = self._scores(rows, working_dtype(x.dtype, self.precision.dtype), wait=False)
+        except BadValue as error:
+            raise self._located(error, batch) from None
+        return scores if len(batch) == 1 else scores.reshape(*batch, self.num_classes)
+
+    def fitting_scores(self, x: Tensor) -> Tensor:
+        rows, batch = self._rows(x)
+        try:
+            return self._scores(rows, torch.float64, wait=True)
+        except BadValue as error:
+            raise self._located(error, batch) from None
+
+    def statistics(self, x: Tensor, weights: Tensor, *, sample_weight: Tensor | None = None) -> Statistics:
+        """Check ``x`` and count it.
+
+        Args:
+            x: The observations.
+            weights: ``(..., classes)`` soft labels, or ``(...)`` integer ones where -100 drops an observation.
+            sample_weight: ``(...)`` further weights.
+        """
+        batch, scale = self._rows(x)[1], None
+        if sample_weight is not None:
+            scale = require_weights(sample_weight, "sample_weight", batch).flatten()
+        if weights.shape == batch:
+            require_labels(as_integers(weights, "labels"), self.num_classes, "labels", wait=True)
+            shares = Shares(weights.long().flatten(), scale, self.num_classes)
+        else:
+            table = require_weights(weights, "weights", (*batch, self.num_classes)).view(-1, self.num_classes)
+            shares = Shares(None, table if scale is None else table * scale[:, None], self.num_classes)
+        if not (used := shares.used()).all():  # an observation that does not count may hold anything
+            x = matrices.clear_rows(x, used.view(batch))
+        return self.tally(x, shares)
+
+    def tally(self, x: Tensor, shares: Shares) -> Statistics:
+        rows, batch = self._rows(x.detach() if x.requires_grad else x)
+        try:
+            return self._statistics(rows, shares)
+        except BadValue as error:
+            raise self._located(error, batch) from None
+
+    def update(self, statistics: Statistics) -> None:
+        self.solve(statistics, "count")
+
+    def sample(self, classes: Tensor, *, generator: torch.Generator | None = None, **options: Any) -> Tensor:
+        classes = as_integers(classes, "classes")
+        refuse((classes < 0) | (classes >= self.num_classes), classes, "classes", f"there are {self.num_classes}")
+        with torch.no_grad():
+            rows = self._sample(classes.flatten(), generator, **options)
+        rows = rows.to(working_dtype(self.precision.dtype)) if rows.is_floating_point() else rows
+        return rows.reshape(classes.shape if self.num_features is None else (*classes.shape, self.num_features))
+
+    def can_stack(self) -> bool:
+        return True
+
+    @abstractmethod
+    def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
+        """Score ``(rows, features)``. With stacked restarts, each one's classes follow the last one's."""
+
+    @abstractmethod
+    def _statistics(self, x: Tensor, shares: Shares) -> Statistics:
+        """Check and count ``(rows, features)``, into tensors whose first axis is the classes."""
+
+    @abstractmethod
+    def _sample(self, classes: Tensor, generator: torch.Generator | None) -> Tensor:
+        """Draw ``(rows, features)``."""
+
+    def _rows(self, x: Tensor) -> tuple[Tensor, Sequence[int]]:
+        """Return ``x`` as a matrix, and the axes that its rows stand for."""
+        if self.num_features is None and isinstance(x, Tensor) and x.layout == torch.strided:
+            x = x[..., None]
+        matrices.require_features(x, self.num_features or 1)
+        require_device(x, "x", self.precision.device)
+        if matrices.is_sparse(x) and not self.takes_sparse:
+            raise TypeError(f"{type(self).__name__} takes dense x, in which NaN is missing and 0 is a value")
+        return x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), x.shape[:-1]
+
+    def _located(self, error: BadValue, batch: Sequence[int]) -> BadValue:
+        columns = 0 if self.num_features is None else 1
+        return error.moved(lambda place: [*map(int, np.unravel_index(place[0], batch)), *place[1 : 1 + columns]])

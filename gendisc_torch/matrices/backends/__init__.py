@@ -1,0 +1,1 @@
+"""The passes over a matrix, once for each kind of device."""
