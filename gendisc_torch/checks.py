@@ -29,6 +29,11 @@ def readable(tensor: Tensor) -> bool:
     return not torch.compiler.is_compiling() and tensor.is_cpu and type(tensor) is Tensor
 
 
+def plainly_readable(tensor: Tensor) -> bool:
+    """Return whether ``tensor`` is readable, and not wrapped by a ``torch.func`` transform."""
+    return readable(tensor) and torch.func.debug_unwrap(tensor) is tensor
+
+
 def may_hold(found: Tensor) -> bool:
     """Return whether any of ``found`` is true, and True if that cannot be read for free."""
     return not readable(found) or bool(torch.func.debug_unwrap(found).any())
@@ -41,11 +46,11 @@ def refuse(bad: Tensor, values: Tensor, name: str, rule: str) -> None:
         raise BadValue(name, place, values[tuple(place)].item(), rule)
 
 
-def require(good: Tensor, values: Tensor, name: str, rule: str) -> None:
-    """Refuse values that are not ``good``: by name on the CPU, and by a device assertion elsewhere."""
+def require(good: Tensor, values: Tensor, name: str, rule: str, *, wait: bool = False) -> None:
+    """Refuse values that are not ``good``: by name on the CPU or with ``wait``, and else by a device assertion."""
     if not torch.compiler.is_compiling():
         good, values = torch.func.debug_unwrap(good), torch.func.debug_unwrap(values)  # see through vmap
-    if not readable(good):
+    if not (wait or readable(good)):
         torch._assert_async(good.all(), f"bad {name}: {rule}")
     elif not good.all():
         refuse(~good, values.expand_as(good), name, rule)
@@ -93,7 +98,4 @@ def require_labels(labels: Tensor, count: int, name: str, *, wait: bool = False)
     """Refuse labels that are neither below ``count`` nor ``IGNORE``. With ``wait``, by name on every device."""
     good = ((labels >= 0) & (labels < count)) | (labels == IGNORE)
     rule = f"labels run from 0 to {count - 1}, or are {IGNORE} to be dropped"
-    if wait:
-        refuse(~good, labels, name, rule)
-    else:
-        require(good, labels, name, rule)
+    require(good, labels, name, rule, wait=wait)

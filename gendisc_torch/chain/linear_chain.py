@@ -62,7 +62,8 @@ class LinearChain(Generic[Steps]):
 
     def log_partition(self) -> Tensor:
         """Return the ``(batch,)`` log of the sum of exp(score) over all paths."""
-        return self._value(self._scores).to(self._dtype, copy=True)
+        value = ops.log_partition(self.backend, self._scores)
+        return (self._value(self._scores) if value is None else value).to(self._dtype, copy=True)
 
     def log_prob(self, tags: Tensor | Packed) -> Tensor:
         """Return the ``(batch,)`` log-probability of ``tags``.
@@ -103,8 +104,7 @@ class LinearChain(Generic[Steps]):
 
     def marginals(self) -> Steps:
         """Return ``(batch, time, tags)`` p(y[t] = j), zero where masked."""
-        messages = ops.scan(self.backend, self._scores, None, both=True, maximum=False)
-        return like(self._layout, ops.expect(self.backend, self._scores, messages, None, None, "none")[0])
+        return like(self._layout, ops.smooth(self.backend, self._scores, None, "none")[1])
 
     def pair_marginals(self) -> Steps:
         """Return ``(batch, time - 1, tags, tags)``: at index t - 1, p(the kept tag before t is i, y[t] = j)."""
@@ -142,15 +142,13 @@ class LinearChain(Generic[Steps]):
             raise ValueError("with transitions for each step, use pair_marginals")
         if weights is not None:
             require_shape(weights, "weights", (scores.num_rows,))
-        messages = ops.scan(self.backend, scores, None, both=True, maximum=False)
         counts: Counts = "row" if scores.transitions.dim() == 3 else "total"
-        marginals, table = ops.expect(self.backend, scores, messages, None, weights, counts)
-        return messages.value.to(self._dtype), like(self._layout, marginals), table[..., :-2, :], table[..., -2, :]
+        value, marginals, table = ops.smooth(self.backend, scores, weights, counts)
+        return value.to(self._dtype), like(self._layout, marginals), table[..., :-2, :], table[..., -2, :]
 
     def decode(self) -> Steps:
         """Return the ``(batch, time)`` best tags, with -100 where masked or where a row has no possible path."""
-        scores, messages = self._constant_scan(maximum=True)
-        return like(self._layout, ops.trace(self.backend, scores, messages, None)[0])
+        return like(self._layout, ops.decode(self.backend, self._constant()))
 
     def viterbi(self) -> tuple[Steps, Tensor]:
         """Return what :meth:`decode` does, and each path's unnormalised score.
@@ -203,9 +201,12 @@ class LinearChain(Generic[Steps]):
         both = self.backend != "reference" and not needs_plain_torch() and needs_grad(*scores[:4])
         return ops.scan(self.backend, scores, tags, both, maximum=False).value
 
-    def _constant_scan(self, maximum: bool) -> tuple[Scores, Messages]:
+    def _constant(self) -> Scores:
         emissions, transitions, start, end, mask, offsets = self._scores
-        scores = Scores(emissions.detach(), transitions.detach(), start.detach(), end.detach(), mask, offsets)
+        return Scores(emissions.detach(), transitions.detach(), start.detach(), end.detach(), mask, offsets)
+
+    def _constant_scan(self, maximum: bool) -> tuple[Scores, Messages]:
+        scores = self._constant()
         return scores, ops.scan(self.backend, scores, None, False, maximum)
 
     def _path_scores(self, paths: Tensor, values: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from math import inf
 import torch
 from torch import Tensor
 
+from gendisc_torch.checks import plainly_readable
+
 
 def finite(scores: Tensor) -> Tensor:
     """Replace -inf by 0, so that the result can be subtracted."""
@@ -36,6 +38,8 @@ def logsumexp(scores: Tensor, dim: int) -> Tensor:
 
 def log_normalize(scores: Tensor) -> Tensor:
     """Compute ``log_softmax`` over the last axis, leaving a row of -inf as it is."""
+    if plainly_readable(scores) and not (normalized := scores.log_softmax(-1))[..., :1].sum().isnan():
+        return normalized
     possible = (scores != -inf).any(-1, keepdim=True)
     return scores.where(possible, 0).log_softmax(-1).where(possible, -inf)
 

@@ -5,7 +5,7 @@ backend, so none is silently zero.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,14 @@ from torch import Tensor
 from gendisc_torch.chain import backends
 from gendisc_torch.chain.backends import reference
 from gendisc_torch.chain.backends.interface import Counts, Messages, Scores
-from gendisc_torch.kernels.registration import Gradients, Operator, differentiate_plainly, needs_plain_torch
+from gendisc_torch.kernels.registration import (
+    Gradients,
+    Operator,
+    differentiate_plainly,
+    is_traced,
+    needs_grad,
+    needs_plain_torch,
+)
 
 
 def scan(backend: str, scores: Scores, tags: Tensor | None, both: bool, maximum: bool) -> Messages:
@@ -43,6 +50,35 @@ def trace_best(backend: str, scores: Scores, messages: Messages, n: int) -> tupl
         return reference.trace_best(scores, messages, n)
     paths, regrets = _trace_best(*scores, *messages, n, backend)
     return paths, regrets
+
+
+def smooth(backend: str, scores: Scores, weights: Tensor | None, counts: Counts) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the log partition, the marginals, and the table of ``expect``, of which the ends may be left out."""
+    if (cpu := _shortcuts(backend, scores, weights)) and (found := cpu.smooth(scores, weights, counts)):
+        return cast(tuple[Tensor, Tensor, Tensor], found)
+    messages = scan(backend, scores, None, both=True, maximum=False)
+    return messages.value, *expect(backend, scores, messages, None, weights, counts)
+
+
+def log_partition(backend: str, scores: Scores) -> Tensor | None:
+    """Return the value of a scan if there is a quicker way to it."""
+    found = (cpu := _shortcuts(backend, scores, None)) and cpu.smooth(scores, None, None)
+    return cast(Tensor, found[0]) if found else None
+
+
+def decode(backend: str, scores: Scores) -> Tensor:
+    """Return the best paths for scores that need no gradient."""
+    if (cpu := _shortcuts(backend, scores, None)) and (paths := cpu.decode(scores)) is not None:
+        return cast(Tensor, paths)
+    return trace(backend, scores, scan(backend, scores, None, both=False, maximum=True), None)[0]
+
+
+def _shortcuts(backend: str, scores: Scores, weights: Tensor | None) -> Any:
+    """Return the CPU backend if its one-call paths for few tags may be tried. They keep no messages for a gradient."""
+    plain = backend == "numba" and not (
+        is_traced(scores.emissions) or needs_grad(*scores[:4], weights) or needs_plain_torch()
+    )
+    return backends.load(backend) if plain else None
 
 
 # An operator's arguments are flat: the six scores, then the five messages if it reads them, its own, and the backend.

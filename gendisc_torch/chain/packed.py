@@ -1,6 +1,5 @@
 """Ragged sequences stored end to end."""
 
-import copy
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -56,7 +55,7 @@ class Packed:
         """Return the same sequences holding other values, such as a layer's output."""
         if values.shape[0] != self.values.shape[0]:
             raise ValueError(f"expected {self.values.shape[0]} values, got {values.shape[0]}")
-        other = copy.copy(self)
+        other = object.__new__(Packed)  # the lengths have been checked
         other.values, other.offsets = values, self.offsets.to(values.device)
         return other
 

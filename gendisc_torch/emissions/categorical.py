@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gendisc_torch import matrices
-from gendisc_torch.checks import refuse, require
+from gendisc_torch.checks import plainly_readable, require
 from gendisc_torch.emissions.base import Statistics
 from gendisc_torch.emissions.estimates import Stage, given_table
 from gendisc_torch.emissions.family import Family
@@ -73,16 +73,21 @@ class Categorical(Family):
 
     def _one_hot(self, x: Tensor, wait: bool) -> Rows:
         """Check the symbols, and return a sparse 1 for each, or a 0 if it is missing."""
-        (offsets, sizes), floating = self.bounds.unbind(), x.is_floating_point()
-        x = x.detach()
-        observed = x == x if floating else torch.ones_like(x, dtype=torch.bool)
-        symbols = (x.nan_to_num(0) if floating else x).long().clamp(min=0).minimum(sizes - 1)
-        bad = (symbols != x) & observed
-        largest = self.sizes[0] - 1 if min(self.sizes) == max(self.sizes) else "one less than their column's size"
-        rule = f"symbols are whole numbers from 0 to {largest}"
-        if wait:
-            refuse(bad, x, "x", rule)
+        rows, width = x.shape
+        if self._plainly_valid(x, wait):
+            symbols, observed = x, torch.ones(rows * width, dtype=torch.float32, device=x.device)
         else:
-            require(~bad, x, "x", rule)
-        rows = torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1]
-        return Rows(rows, (symbols + offsets).flatten(), observed.flatten().float())
+            known = x == x
+            symbols = x.detach().nan_to_num(0).long().clamp(min=0).minimum(self.bounds[1] - 1)
+            largest = self.sizes[0] - 1 if len(set(self.sizes)) == 1 else "one less than their column's size"
+            require((symbols == x) | ~known, x, "x", f"symbols are whole numbers from 0 to {largest}", wait=wait)
+            observed = known.flatten().float()
+        columns = symbols.long() if width == 1 else symbols.to(torch.int32, copy=True).add_(self.bounds[0].int())
+        return Rows(torch.arange(0, rows * width + 1, width, device=x.device), columns.flatten(), observed)
+
+    def _plainly_valid(self, x: Tensor, wait: bool) -> bool:
+        """Return whether a pass or two show ``x`` to be integers in range."""
+        if x.is_floating_point() or not (wait or plainly_readable(x)) or x.numel() == 0:
+            return False
+        least, most = (int(bound) for bound in x.aminmax())
+        return least >= 0 and (most < min(self.sizes) or bool((x < self.bounds[1]).all()))

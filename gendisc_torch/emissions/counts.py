@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gendisc_torch import matrices
 from gendisc_torch.chain.logspace import finite
-from gendisc_torch.checks import may_hold
+from gendisc_torch.checks import may_hold, plainly_readable
 from gendisc_torch.emissions.base import Statistics
 from gendisc_torch.emissions.estimates import Estimate, Stage, bounded, given_table, require_alpha, smoothing
 from gendisc_torch.emissions.family import Family
@@ -136,7 +136,11 @@ class Bernoulli(_Counted):
         if self.binarize is None:
             return x, matrices.require_range(x, 1, "values lie from 0 to 1 unless binarize is set", wait=wait)
         missing, values = matrices.require_range(x, inf, _COUNTS, wait=wait), matrices.entries(x)
-        binary = (values > self.binarize).float()
+        binary = (
+            torch.gt(values.detach(), self.binarize, out=torch.empty_like(values, dtype=torch.float32))
+            if plainly_readable(values)
+            else (values > self.binarize).float()
+        )
         if missing or values.requires_grad:  # a value that is already 0 or 1 keeps its gradient
             binary = values.where(values.isnan() | (values == binary), binary)
         return matrices.with_entries(x, binary), missing
@@ -197,7 +201,7 @@ class Poisson(Family):
         return 0 if self.log_rates.frozen else self.log_rates.value.numel()
 
     def coordinates(self, x: Tensor) -> Tensor | None:
-        return None if matrices.is_sparse(x) else x.double().sqrt()  # the root has the same variance at any rate
+        return None if matrices.is_sparse(x) else self._rows(x)[0].double().sqrt()  # a root varies alike at any rate
 
     def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
         """Work in float64, since with large counts the three terms all but cancel."""

@@ -85,6 +85,6 @@ class Frequencies(Estimate):
     def _totals(self, table: Tensor) -> Tensor:
         """Return the sum of the distribution that each entry belongs to."""
         segments = self.segments
-        if segments is None:
-            return table.sum(-1, keepdim=True)
+        if segments is None:  # torch is slow to reduce an axis of two
+            return table[..., :1] + table[..., 1:] if self.shape[-1] == 2 else table.sum(-1, keepdim=True)
         return table.new_zeros(*table.shape[:-1], len(self.ends)).index_add(-1, segments, table)[..., segments]

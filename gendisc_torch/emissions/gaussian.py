@@ -1,12 +1,13 @@
 """The emission of real values."""
 
+import math
 from typing import Literal, Self, final
 
 import torch
 from torch import Tensor
 
 from gendisc_torch import matrices
-from gendisc_torch.checks import may_hold, readable, refuse, require, require_shape
+from gendisc_torch.checks import plainly_readable, refuse, require, require_shape
 from gendisc_torch.emissions import correlated
 from gendisc_torch.emissions.base import Statistics
 from gendisc_torch.emissions.covariances import Diagonal, Full, Spread
@@ -109,7 +110,7 @@ class Gaussian(Family):
         return means + (0 if self.covariance.frozen else self.covariance.count_parameters())
 
     def coordinates(self, x: Tensor) -> Tensor:
-        return x
+        return self._rows(x)[0]
 
     def needs_em(self, x: Tensor) -> bool:
         return self.kind == "full" and bool(x.isnan().any())
@@ -125,12 +126,10 @@ class Gaussian(Family):
             scores = correlated.tied_scores(x, means, roots[0])
         else:
             scores = correlated.scores(x, means, roots)
-        # An infinite value spoils its scores, which are fewer to search. On CUDA it is left at that: NaN.
-        if self.kind == "full" or ((wait or readable(scores)) and may_hold(scores.detach().sum().isnan())):
-            if wait:
-                refuse(x.isinf(), x, "x", _FINITE)
-            else:
-                require(~x.isinf(), x, "x", _FINITE)
+        # An infinite value spoils its scores, which are fewer to search. On CUDA it is left at that.
+        if not (wait or plainly_readable(scores)) or math.isfinite(scores.detach().sum()):
+            return scores.to(dtype)
+        require(~x.isinf(), x, "x", _FINITE, wait=wait)
         return scores.to(dtype)
 
     def _statistics(self, x: Tensor, shares: Shares) -> Statistics:
@@ -146,7 +145,7 @@ class Gaussian(Family):
             totals, products = correlated.moments(x, shares, mean, roots)
             offset = (totals / weight).where(weight > 0, 0)
             mean, scatter = mean + offset, products - self._outer(offset * weight.sqrt())
-        if not scatter.sum().isfinite():
+        if not math.isfinite(scatter.sum()):
             refuse(x.isinf(), x, "x", _FINITE)
             refuse(x.abs() > 1e140, x, "x", "its square is too large to sum")
         return {"weight": weight, "mean": mean, "scatter": scatter}

@@ -70,7 +70,9 @@ class Independent(Family):
         return sum(part.count_parameters() for _, part in self._named() if not part.frozen)
 
     def coordinates(self, x: Tensor) -> Tensor | None:
-        found = [some for some in self._each(x, lambda part, own: part.coordinates(own)) if some is not None]
+        found = [
+            some for some in self._each(self._rows(x)[0], lambda part, own: part.coordinates(own)) if some is not None
+        ]
         return torch.cat([some.double() for some in found], 1) if found else None
 
     def needs_em(self, x: Tensor) -> bool:

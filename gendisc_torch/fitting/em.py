@@ -96,7 +96,8 @@ def fit(model: Latent, data: Observations, options: Options, earlier: Statistics
                 table.fitted = False
             if fresh:
                 start(model, model.count_guesses(data, [model.guess(data, number, generator) for number in numbers]))
-            best = _climb(model, data, len(numbers), options, earlier, best)
+            with torch.inference_mode(model.emission.can_stack()), torch.no_grad():  # it makes small steps cheaper
+                best = _climb(model, data, len(numbers), options, earlier, best)
             restore()
         assert best is not None
         if not model.emission.can_stack():  # it keeps its parameters where it likes
@@ -106,7 +107,7 @@ def fit(model: Latent, data: Observations, options: Options, earlier: Statistics
         raise
     for table, value in zip(tables, best.values, strict=True):
         table.assign(value.clone())
-    return best.report, best.statistics
+    return best.report, {name: values.clone() for name, values in best.statistics.items()}
 
 
 def start(model: Latent, statistics: Statistics) -> None:

@@ -33,16 +33,21 @@ class _Seeds(NamedTuple):
 def guess(emission: Emission, data: Observations, restart: int, generator: Generator, *, in_order: bool) -> Guess:
     """Return the guess for one restart.
 
-    Even restarts group observations by their values. In sequences, odd ones take stretches of time instead, which
-    finds states that last long but look alike. With ``in_order`` the states can only follow one another.
+    Restarts on sequences take turns. Some group observations by their values; others take long or short stretches
+    of time, which finds states that last but look alike. With ``in_order`` the states can only follow one another.
     """
     rows, count, device = data.num_rows, emission.num_classes, data.x.device
+    chosen, points = _sample(emission, data, generator)
+    turn = (restart - (points is None)) % 4  # short stretches are the best single bet where k-means is not to be had
     if in_order and data.lengths is not None:
         seeds = _segments(data.lengths.cpu(), count, restart, generator)
-    elif restart % 2 and data.lengths is not None:
-        seeds = _stretches(rows, count, restart, generator)
-    else:
-        seeds = _clusters(emission, data, restart, generator)
+    elif turn % 2 and data.lengths is not None:
+        seeds = _stretches(rows, count, 0.7 if turn == 1 else 0.35, generator)
+    elif points is None:
+        classes = torch.arange(count).repeat_interleave(_SEEDS)
+        seeds = _Seeds(torch.randint(rows, classes.shape, generator=generator), classes, 0.5)
+    else:  # Lloyd's steps would take every restart to much the same place, so only the first gets them
+        seeds = _Seeds(chosen, k_means(points, count, 0 if restart else _LLOYD_STEPS, generator), 1e-3)
     # Unequal weights keep two classes apart even if they were seeded with the same values.
     jitter = torch.rand(len(seeds.rows), dtype=torch.float64, generator=generator) + 0.5
     weights = torch.full((rows, count), seeds.background / count, dtype=torch.float64, device=device)
@@ -54,21 +59,17 @@ def guess(emission: Emission, data: Observations, restart: int, generator: Gener
     return Guess(weights if data.weights is None else weights * data.weights[:, None], seeds.dwell)
 
 
-def _clusters(emission: Emission, data: Observations, restart: int, generator: Generator) -> _Seeds:
-    """Seed by k-means on a sample, or with scattered rows if the emission has no coordinates."""
-    rows, count = data.num_rows, emission.num_classes
-    size = max(2048, 128 * count)
+def _sample(emission: Emission, data: Observations, generator: Generator) -> tuple[Tensor, Tensor | None]:
+    """Return some rows, and their standardised coordinates if the emission has any."""
+    rows, size = data.num_rows, max(2048, 128 * emission.num_classes)
     chosen = torch.arange(rows) if rows <= size else torch.randint(rows, (size,), generator=generator).unique()
     kept = torch.zeros(rows, dtype=torch.bool).index_fill_(0, chosen, True).to(data.x.device)
     points = emission.coordinates(matrices.select_rows(data.x, kept))
     if points is None:
-        classes = torch.arange(count).repeat_interleave(_SEEDS)
-        return _Seeds(torch.randint(rows, classes.shape, generator=generator), classes, 0.5)
+        return chosen, None
     points = points.cpu().double().nan_to_num(math.nan, math.nan, math.nan)  # the emission will name an infinity
     points = (points - points.nanmean(0)).nan_to_num(0)
-    points = (points / points.square().mean(0).sqrt()).nan_to_num(0)
-    # Lloyd's steps would take every restart to much the same place, so only the first gets them.
-    return _Seeds(chosen, k_means(points, count, 0 if restart else _LLOYD_STEPS, generator), 1e-3)
+    return chosen, (points / points.square().mean(0).sqrt()).nan_to_num(0)
 
 
 def k_means(points: Tensor, count: int, steps: int, generator: Generator) -> Tensor:
@@ -97,9 +98,9 @@ def k_means(points: Tensor, count: int, steps: int, generator: Generator) -> Ten
     return labels
 
 
-def _stretches(rows: int, count: int, restart: int, generator: Generator) -> _Seeds:
-    """Seed each class with one stretch of time. Restarts take long and short ones in turn."""
-    length = math.ceil(max(rows / count, 1) ** (0.7 if restart % 4 == 1 else 0.35))
+def _stretches(rows: int, count: int, power: float, generator: Generator) -> _Seeds:
+    """Seed each class with one stretch of time, as long as that ``power`` of its share of the steps."""
+    length = math.ceil(max(rows / count, 1) ** power)
     firsts = torch.randint(rows - length + 1, (count, 1), generator=generator)
     return _Seeds((firsts + torch.arange(length)).flatten(), torch.arange(count).repeat_interleave(length), 0.1, length)
 

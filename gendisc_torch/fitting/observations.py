@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gendisc_torch import matrices
+from gendisc_torch.chain import Packed
 from gendisc_torch.checks import IGNORE, BadValue, as_integers, refuse, require_device, require_labels, require_shape
 from gendisc_torch.emissions import Emission
 from gendisc_torch.emissions.estimates import Stage
@@ -19,7 +20,11 @@ class Observations(NamedTuple):
     weights: Tensor | None  # (rows,) float64
     stage: Stage  # how these are fitted
     kept: Tensor  # which of the user's rows or steps these are, shaped as the user's were
-    lengths: Tensor | None = None  # (sequences,), if the rows are steps
+    sequences: Packed | None = None  # x, if its rows are steps
+
+    @property
+    def lengths(self) -> Tensor | None:
+        return None if self.sequences is None else self.sequences.lengths
 
     @property
     def num_rows(self) -> int:
@@ -128,5 +133,5 @@ def concatenate(batches: Sequence[Observations], num_classes: int) -> Observatio
         torch.cat(weights),
         stage,
         torch.ones(x.shape[0], dtype=torch.bool, device=x.device),
-        torch.cat(lengths) if lengths else None,
+        Packed(x, torch.cat(lengths)) if lengths else None,
     )

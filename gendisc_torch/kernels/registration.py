@@ -21,7 +21,8 @@ def needs_grad(*tensors: Any) -> bool:
     return torch.is_grad_enabled() and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
 
 
-def _is_traced(tensor: Tensor) -> bool:
+def is_traced(tensor: Tensor) -> bool:
+    """Return whether a compiler, an exporter or a dispatch mode must see what is done to ``tensor``."""
     return (
         torch.compiler.is_compiling()
         or type(tensor) not in (Tensor, nn.Parameter)
@@ -87,7 +88,7 @@ class Operator:
         self.function: Any = type(name.title(), (torch.autograd.Function,), methods)
 
     def __call__(self, *inputs: Any) -> Any:
-        if _is_traced(inputs[0]):
+        if is_traced(inputs[0]):
             return self.registered(*inputs)
         return self.function.apply(*inputs) if self.differentiable and needs_grad(*inputs) else self.run(*inputs)
 

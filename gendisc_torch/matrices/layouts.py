@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gendisc_torch.checks import BadValue, readable, refuse, require
-from gendisc_torch.kernels.registration import needs_plain_torch
+from gendisc_torch.checks import BadValue, plainly_readable, refuse, require
 
 
 def is_sparse(x: Tensor) -> bool:
@@ -53,7 +52,7 @@ def require_range(x: Tensor, high: float, rule: str, *, wait: bool) -> bool:
     With ``wait`` the error names the entry on every device, and without it only on the CPU.
     """
     values = entries(x).detach()
-    named = wait or (readable(values) and not needs_plain_torch())
+    named = wait or plainly_readable(values)
     if values.numel() == 0:
         return False
     if named:  # one pass clears most data

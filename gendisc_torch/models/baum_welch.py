@@ -36,12 +36,11 @@ class MarkovModel(GenerativeModel, Tagger):
         backend: BackendName | None = None,
     ) -> None:
         super().__init__(emission)
-        states, device = emission.num_classes, self._device()
-        self.start = _table(allowed_starts, "allowed_starts", (states,), transition_alpha).to(device)
-        self.transitions = _table(allowed_transitions, "allowed_transitions", (states,) * 2, transition_alpha).to(
-            device
-        )
+        states = emission.num_classes
+        self.start = _table(allowed_starts, "allowed_starts", (states,), transition_alpha)
+        self.transitions = _table(allowed_transitions, "allowed_transitions", (states,) * 2, transition_alpha)
         self.backend = backend
+        self._join_emission()
 
     def tables(self) -> dict[str, Frequencies]:
         return {"start": self.start, "transitions": self.transitions}
@@ -60,8 +59,8 @@ class MarkovModel(GenerativeModel, Tagger):
         labels = None if tags is None else aligned_values(x, self._steps(tags, "tags"))
         weights = None if weights is None else require_weights(weights, "sample_weight", (len(x),))[rows]
         data = observe(self.emission, values_of(x), rows.shape, labels, "tags", mask, weights)
-        packed = isinstance(x, Packed)
-        return data._replace(lengths=rows[data.kept].bincount(minlength=len(x)) if packed else data.kept.sum(1))
+        sizes = rows[data.kept].bincount(minlength=len(x)) if isinstance(x, Packed) else data.kept.sum(1)
+        return data._replace(sequences=Packed(data.x, sizes))
 
     def count(self, data: Observations) -> Statistics:
         assert data.labels is not None
@@ -106,12 +105,13 @@ class MarkovModel(GenerativeModel, Tagger):
 
     def _posterior(self, data: Observations) -> LinearChain[Packed]:
         """Return the chain of each sequence, for one restart after another."""
-        assert data.lengths is not None
-        scores, lengths, start, transitions = self._scores(data), data.lengths, self.start(), self.transitions()
-        if scores.dim() == 3:
-            start, transitions = (table.repeat_interleave(len(lengths), 0) for table in (start, transitions))
-            scores, lengths = scores.transpose(0, 1).flatten(0, 1), lengths.repeat(scores.shape[1])
-        return LinearChain(Packed(scores, lengths), transitions, start=start, backend=self.backend)
+        assert data.sequences is not None
+        scores, start, transitions = self._scores(data), self.start(), self.transitions()
+        if scores.dim() == 2:
+            return LinearChain(data.sequences.with_values(scores), transitions, start=start, backend=self.backend)
+        start, transitions = (table.repeat_interleave(len(data.sequences), 0) for table in (start, transitions))
+        stacked = Packed(scores.transpose(0, 1).flatten(0, 1), data.sequences.lengths.repeat(scores.shape[1]))
+        return LinearChain(stacked, transitions, start=start, backend=self.backend)
 
     def _allowed(self) -> tuple[Tensor, Tensor]:
         assert self.start.allowed is not None and self.transitions.allowed is not None

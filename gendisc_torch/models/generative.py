@@ -116,13 +116,18 @@ class GenerativeModel(em.Latent):
         return torch.stack(list(parts), axis) if self._stack() else parts[0]
 
     def _device(self) -> torch.device:
-        """Return the emission's device, on which the tables are made."""
-        return next(chain(self.emission.buffers(), self.emission.parameters()), torch.empty(0)).device
+        return next(iter(self.tables().values())).value.device
+
+    def _join_emission(self) -> None:
+        """Move the new tables to the emission's device."""
+        beside = next(chain(self.emission.buffers(), self.emission.parameters()), None)
+        if beside is not None and beside.device != self._device():
+            self.to(beside.device)
 
     @staticmethod
     def _require_possible(log_probabilities: Tensor, describe: Callable[[int], str]) -> None:
         """Refuse data to which the model gives no probability. The last axis numbers the rows or sequences."""
-        if (impossible := log_probabilities == -inf).any():
+        if float(log_probabilities.sum()) == -inf and (impossible := log_probabilities == -inf).any():
             raise ValueError(
                 f"{describe(int(impossible.nonzero()[0, -1]))} is impossible under the model: its values or labels "
                 "need something that has probability 0"

@@ -29,7 +29,8 @@ class NaiveBayes(GenerativeModel, Classifier):
 
     def __init__(self, emission: Emission, *, priors: ArrayLike | None = None) -> None:
         super().__init__(emission)
-        self.prior = Frequencies(emission.num_classes, alpha=0.0).to(self._device())
+        self.prior = Frequencies(emission.num_classes, alpha=0.0)
+        self._join_emission()
         if priors is not None:
             self.prior.give_probabilities(priors, "priors")
             self.prior.freeze()

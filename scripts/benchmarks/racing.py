@@ -74,6 +74,7 @@ def run_race(race: Race, seconds: float, cuda: bool) -> dict[str, dict[str, floa
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):
         for name, contender in contenders.items():
+            time.sleep(0.2)  # until the last one's threads have stopped spinning
             times[name] += time_calls(contender, seconds / ROUNDS, cuda)
     quartiles = {name: statistics.quantiles(found, method="inclusive") for name, found in times.items()}
     return {name: {"ms": middle, "spread_ms": high - low} for name, (low, middle, high) in quartiles.items()}

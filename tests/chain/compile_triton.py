@@ -16,6 +16,8 @@ from triton.backends.compiler import GPUTarget
 
 import gendisc_torch as gd
 from gendisc_torch.chain.backends import triton_cuda
+from gendisc_torch.matrices import Rows, Shares
+from gendisc_torch.matrices.backends import triton_cuda as passes
 
 
 class AbsentGPU:
@@ -65,6 +67,19 @@ def exercise(tags, dtype="float32", layout="masked", batch=3, length=5):
         chain.marginals(), chain.decode(), chain.topk(3), chain.sample(2)
 
 
+def exercise_matrices(features, classes, dtype="float32", index="int32", rows=50):
+    x, table = torch.zeros(rows, features, dtype=getattr(torch, dtype)), torch.ones(classes, features).double()
+    labels, weights = torch.zeros(rows).long(), torch.ones(rows).double()
+    offsets, columns = (torch.zeros(size, dtype=getattr(torch, index)) for size in (rows + 1, x.numel()))
+    sparse = Rows(offsets, columns, x.flatten())
+    passes.normal_scores(x, table, table), passes.sparse_product(sparse, table.T.to(x.dtype).contiguous())
+    for shares in [(labels, None), (labels, weights), (None, torch.ones(rows, classes).double())]:
+        (
+            passes.moments(x, Shares(*shares, classes), table),
+            passes.sparse_totals(sparse, Shares(*shares, classes), features),
+        )
+
+
 def main(capability, cases):
     triton.runtime.driver.set_active(AbsentGPU(capability))
     reports = []
@@ -72,10 +87,10 @@ def main(capability, cases):
     def launch(kernel, grid, *arguments, **constants):
         reports[-1].append(describe(kernel.warmup(*arguments, grid=grid, **constants, enable_fp_fusion=True)))
 
-    triton_cuda.launch = launch
+    triton_cuda.launch = passes.launch = launch
     for case in cases:
         reports.append([])
-        exercise(**case)
+        (exercise if "tags" in case else exercise_matrices)(**case)
     print(json.dumps(reports))
 
 

@@ -55,3 +55,16 @@ def test_a_new_batch_size_or_length_compiles_nothing():
         90, [{"tags": 17}, {"tags": 17, "batch": 1, "length": 1}, {"tags": 32, "batch": 16, "length": 64}]
     )
     assert len({tuple(kernel["hash"] for kernel in kernels) for kernels in reports}) == 1
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_passes_over_matrices_compile_and_fit(capability):
+    cases = [{"features": 256, "classes": 20}, {"features": 1, "classes": 2, "dtype": "float64", "index": "int64"}]
+    for kernels in compile_for(capability, cases):
+        assert {kernel["kernel"] for kernel in kernels} == {
+            "normal_kernel",
+            "moments_kernel",
+            "product_kernel",
+            "totals_kernel",
+        }
+        assert all(kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] <= 48 * 1024 for kernel in kernels), kernels

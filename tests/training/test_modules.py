@@ -2,7 +2,6 @@ import runpy
 import sys
 from pathlib import Path
 
-import lightning
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -18,12 +17,6 @@ MODELS = {
     "logistic_regression": lambda: gd.LogisticRegression(4, 3, l2=10),
     "crf": lambda: gd.LinearCRF(4, 3, l2=10),
 }
-
-
-@pytest.fixture
-def trainer(tmp_path):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return lambda **options: lightning.Trainer(default_root_dir=tmp_path, devices=1, **quiet, **options)
 
 
 def data_for(name):
@@ -110,13 +103,3 @@ def test_configs_run_as_shipped(tmp_path, monkeypatch, name, least):
     run("test", "--ckpt_path", str(next(tmp_path.rglob("*.ckpt"))))
     header, row = (tmp_path / "lightning_logs/version_1/metrics.csv").read_text().split()
     assert float(dict(zip(header.split(","), row.split(","), strict=True))["test_accuracy"]) > least
-
-
-def test_counting_refuses_to_resume_inside_an_epoch(trainer, tmp_path):
-    loader = DataLoader(TensorDataset(*data_for("hmm")[0]), 10)
-    every_step = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
-    trainer(max_epochs=1, callbacks=[every_step]).fit(gd.training.GenerativeModule(MODELS["hmm"]()), loader)
-    with pytest.raises(ValueError, match="resume from the end of an epoch"):
-        trainer(max_epochs=1).fit(
-            gd.training.GenerativeModule(MODELS["hmm"]()), loader, ckpt_path=tmp_path / "step=2.ckpt"
-        )

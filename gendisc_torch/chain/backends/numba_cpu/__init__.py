@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from gendisc_torch.chain.backends.interface import Counts, Messages, Scores, underflow_floor
+from gendisc_torch.chain.backends.numba_cpu import decoding, smoothing
 from gendisc_torch.chain.backends.numba_cpu.chains import Chains, Lattice
 from gendisc_torch.chain.backends.numba_cpu.counting import expect_kernel
 from gendisc_torch.chain.backends.numba_cpu.scanning import scan_kernel
@@ -28,9 +29,8 @@ def expect(
     chains, marginals = _chains(scores, tags), torch.empty_like(scores.emissions)
     table = marginals.new_empty(*scores.counts_shape(counts))
     flat, num_tags = marginals.numpy().reshape(chains.emissions.shape), chains.emissions.shape[1]
-    row_weights = _NO_WEIGHTS if weights is None else weights.numpy(force=True).astype(np.float64)
     tables = table.numpy().reshape(-1, num_tags + 2, num_tags)
-    expect_kernel(chains, _lattice(messages), row_weights, flat, tables, cpu_threads())
+    expect_kernel(chains, _lattice(messages), _weights(weights), flat, tables, cpu_threads())
     return marginals, table
 
 
@@ -47,6 +47,41 @@ def trace_best(scores: Scores, messages: Messages, n: int) -> tuple[Tensor, Tens
     paths, regrets = np.empty((n, len(chains.emissions)), np.int64), np.empty((n, scores.num_rows))
     search_kernel(chains, _transposed(chains), _lattice(messages), paths, regrets, cpu_threads())
     return torch.from_numpy(paths.reshape(n, *scores.steps)), torch.from_numpy(regrets)
+
+
+def smooth(scores: Scores, weights: Tensor | None, counts: Counts | None) -> tuple[Tensor, ...] | None:
+    """Return the value, marginals and table of a scan and ``expect``, without the table's ends; or None to decline.
+
+    With ``counts`` of None, return only the value.
+    """
+    if scores.per_step or not smoothing.suits(scores.steps.numel(), scores.num_tags):
+        return None
+    chains = _chains(scores, None)
+    (steps, num_tags), dtype = chains.emissions.shape, chains.emissions.dtype
+    value, marginals = np.empty(len(chains.offsets) - 1), np.empty((steps if counts else 0, num_tags), dtype)
+    table, work = (
+        np.zeros(scores.counts_shape(counts or "none"), dtype),
+        np.empty((3 if counts else 2, steps, num_tags)),
+    )
+    tables = table.reshape(-1, num_tags + 2, num_tags)
+    if not smoothing.smooth_kernel(chains, _weights(weights), work, value, marginals, tables, cpu_threads()):
+        return None
+    return tuple(
+        map(torch.from_numpy, (value, marginals.reshape(scores.emissions.shape), table) if counts else [value])
+    )
+
+
+def decode(scores: Scores) -> Tensor | None:
+    """Return the best paths of a max-product scan and ``trace``, or None to decline."""
+    if scores.num_tags > decoding.MOST_TAGS or scores.per_step:
+        return None
+    chains, paths = _chains(scores, None), np.empty(scores.steps, np.int64)
+    done = decoding.decode_kernel(chains, chains.emissions.dtype.type(-np.inf), paths.reshape(-1), cpu_threads())
+    return torch.from_numpy(paths) if done else None
+
+
+def _weights(weights: Tensor | None) -> Array:
+    return _NO_WEIGHTS if weights is None else weights.numpy(force=True).astype(np.float64)
 
 
 def _chains(scores: Scores, tags: Tensor | None) -> Chains:

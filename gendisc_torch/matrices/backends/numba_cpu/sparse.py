@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel
-from gendisc_torch.kernels.simd import LANES, full, load_scores, store_scores
+from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
+from gendisc_torch.kernels.simd import LANES, full, load, load_scores, store, store_scores
 
 _ROWS = 128
 """Rows in one task of a product."""
@@ -74,7 +74,7 @@ def _soft_part(part: int, _: int, offsets: Array, columns: Array, values: Array,
             for entry in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
                 if _counts(values[entry], columns[entry], len(sums)):
                     place = columns[entry], block
-                    store_scores(sums, place, load_scores(sums, place) + shares * values[entry])
+                    store(sums, place, load(sums, place) + shares * values[entry])
 
 
 @kernel
@@ -82,13 +82,13 @@ def soft_totals_kernel(
     offsets: Array, columns: Array, values: Array, weights: Array, width: int, threads: int
 ) -> Array:
     workers = count_workers(min(threads, len(values) // (2 * width)), len(values) * (8 + weights.shape[1] // 2))
-    parts = np.zeros((workers, width, weights.shape[1]))
+    parts = scratch(weights, (workers, width, -(-weights.shape[1] // LANES) * LANES))
     _soft_part(workers, workers, (offsets, columns, values, weights, parts))
     total, flat = parts[0], parts.reshape(workers, -1)
     for part in range(1, workers):
         for place in range(total.size):
             flat[0, place] += flat[part, place]
-    return total
+    return total[:, : weights.shape[1]]
 
 
 @kernel
