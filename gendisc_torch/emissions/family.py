@@ -26,6 +26,11 @@ class Family(Emission):
         self.num_features = num_features
         self.register_buffer("precision", torch.empty(0), persistent=False)  # follows casts, as the tables do not
 
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        """The shape of one observation."""
+        return () if self.num_features is None else (self.num_features,)
+
     def forward(self, x: Tensor) -> Tensor:
         rows, batch = self._rows(x)
         try:
@@ -64,6 +69,8 @@ class Family(Emission):
 
     def tally(self, x: Tensor, shares: Shares) -> Statistics:
         rows, batch = self._rows(x.detach() if x.requires_grad else x)
+        if rows.shape[0] != shares.num_rows:
+            raise ValueError(f"expected {shares.num_rows} observations, got x of shape {tuple(x.shape)}")
         try:
             return self._statistics(rows, shares)
         except BadValue as error:
@@ -78,7 +85,7 @@ class Family(Emission):
         with torch.no_grad():
             rows = self._sample(classes.flatten(), generator, **options)
         rows = rows.to(working_dtype(self.precision.dtype)) if rows.is_floating_point() else rows
-        return rows.reshape(classes.shape if self.num_features is None else (*classes.shape, self.num_features))
+        return rows.reshape((*classes.shape, *self.event_shape))
 
     def can_stack(self) -> bool:
         return True
@@ -106,5 +113,5 @@ class Family(Emission):
         return x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), x.shape[:-1]
 
     def _located(self, error: BadValue, batch: Sequence[int]) -> BadValue:
-        columns = 0 if self.num_features is None else 1
+        columns = len(self.event_shape)
         return error.moved(lambda place: [*map(int, np.unravel_index(place[0], batch)), *place[1 : 1 + columns]])

@@ -120,9 +120,9 @@ class Gaussian(Family):
 
     def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
         means, roots = self._parameters_by_class()
-        if self.kind != "full":
-            scores = matrices.normal_scores(x.to(dtype), means, roots)
-        elif self.tied and len(means) == self.num_classes and not torch.func.debug_unwrap(x).isnan().any():
+        if self.kind != "full":  # float32 would round large integers
+            scores = matrices.normal_scores(x.to(dtype if x.is_floating_point() else torch.float64), means, roots)
+        elif self.tied and len(means) == self.num_classes and torch.func.debug_unwrap(x).isfinite().all():
             scores = correlated.tied_scores(x, means, roots[0])
         else:
             scores = correlated.scores(x, means, roots)

@@ -11,6 +11,7 @@ from gendisc_torch.chain import Packed
 from gendisc_torch.checks import IGNORE, BadValue, as_integers, refuse, require_device, require_labels, require_shape
 from gendisc_torch.emissions import Emission
 from gendisc_torch.emissions.estimates import Stage
+from gendisc_torch.emissions.family import Family
 from gendisc_torch.matrices import Shares
 
 
@@ -68,6 +69,10 @@ def observe(
         kept: ``steps`` booleans, false where there is no observation.
         weights: ``steps`` float64 weights, where 0 drops one.
     """
+    if isinstance(emission, Family) and x.shape[len(steps) :] != emission.event_shape:
+        axes = ["batch", "time"] if len(steps) == 2 else ["rows"]
+        expected = ", ".join(map(str, (*axes, *emission.event_shape)))
+        raise ValueError(f"expected x of shape ({expected}), got {tuple(x.shape)}")
     num_classes, masks = emission.num_classes, [] if kept is None else [kept]
     if weights is not None:
         require_device(weights, "sample_weight", x.device)

@@ -162,7 +162,10 @@ class GenerativeModel(em.Latent):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update(
-            {name: own.contiguous() for name, own in nest(f"{prefix}statistics", self.statistics).items()}
+            {
+                name: own.clone(memory_format=torch.contiguous_format)
+                for name, own in nest(f"{prefix}statistics", self.statistics).items()
+            }
         )
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:

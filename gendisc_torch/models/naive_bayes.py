@@ -164,6 +164,8 @@ class CategoricalNB(NaiveBayes):
     def __init__(
         self, sizes: Sequence[int], num_classes: int, *, alpha: float = 1.0, priors: ArrayLike | None = None
     ) -> None:
+        if isinstance(sizes, int):
+            raise TypeError(f"expected a number of symbols for each column, such as [{sizes}] * num_features")
         super().__init__(Categorical(sizes, num_classes, alpha=alpha), priors=priors)
 
 

@@ -21,6 +21,12 @@ class EvaluatingModule(LightningModule):
         self.model: Any = model
         self.mean_loss, self.accuracy = MeanMetric(nan_strategy="error"), MeanMetric()
 
+    def on_validation_epoch_start(self) -> None:
+        for metric in (self.mean_loss, self.accuracy):
+            metric.set_dtype(torch.float32)  # true half precision casts them too, and bf16 cannot count past 256
+
+    on_test_epoch_start = on_validation_epoch_start
+
     def validation_step(self, batch: Any, batch_index: int) -> None:
         self._evaluate(self._read(batch).without_repeats(self.trainer.val_dataloaders, batch_index), "val")
 

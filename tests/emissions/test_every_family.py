@@ -171,7 +171,7 @@ def test_bad_values_are_named_and_change_nothing(name, device):
 def test_wrong_width(name):
     y = torch.arange(6) % CLASSES
     for labels in (y, None):
-        with pytest.raises(ValueError, match=r"features on its last axis, got shape \(6, 2\)"):
+        with pytest.raises(ValueError, match=r"x of shape \(rows, \d\), got \(6, 2\)"):
             gd.NaiveBayes(FAMILIES[name]()).fit(draw(name, y)[:, :2], labels)
 
 

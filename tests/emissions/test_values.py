@@ -146,3 +146,18 @@ def test_a_mixed_table_is_the_sum_of_its_parts():
 def test_bad_arguments(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_infinities_are_not_taken_for_missing_once_whitened():
+    with pytest.raises(ValueError, match=r"x\[0, 0\] is inf"):
+        Gaussian.from_moments([[0, 0]], torch.eye(2), tied=True)(torch.full((1, 2), torch.inf))
+
+
+def test_large_integers_are_not_rounded():
+    x, y = 1_700_000_000 + torch.tensor([[0], [1], [4], [5]]), [0, 0, 1, 1]
+    assert gd.GaussianNB(1, 2).fit(x, y).predict(x).tolist() == y
+
+
+def test_a_sequence_without_its_batch_axis_is_refused():
+    with pytest.raises(ValueError, match=r"x of shape \(batch, time, 2\), got \(9, 2\)"):
+        gd.HMM(Gaussian(2, 2)).fit(torch.randn(9, 2))

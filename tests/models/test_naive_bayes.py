@@ -161,7 +161,7 @@ def test_missing_counts_and_dropped_rows(layout, device):
     [
         ([[1, 0], [0, -2]], [0, 1], r"x\[1, 1\] is -2.0, but counts are finite and not negative"),
         ([[1, 0], [inf, 0]], [0, 1], r"x\[1, 0\] is inf"),
-        ([[1, 0, 0]], [0], r"x with 2 features on its last axis, got shape \(1, 3\)"),
+        ([[1, 0, 0]], [0], r"x of shape \(rows, 2\), got \(1, 3\)"),
         ([[1, 0]], [2], r"y\[0\] is 2"),
         ([[1, 0]], [0, 1], r"y of shape \(1,\)"),
         ([[1, 0]], [-100], "no row or step of positive weight"),

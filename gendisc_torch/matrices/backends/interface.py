@@ -32,6 +32,10 @@ class Shares(NamedTuple):
     weights: Tensor | None  # float64: (rows, classes) if soft, else (rows,) or None for ones
     num_classes: int
 
+    @property
+    def num_rows(self) -> int:
+        return len(self.table() if self.classes is None else self.classes)
+
     def table(self) -> Tensor:
         """Return the ``(rows, classes)`` weights."""
         if self.classes is None:
