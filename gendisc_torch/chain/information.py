@@ -5,6 +5,7 @@ from math import inf
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gendisc_torch.chain import ops
 from gendisc_torch.chain.backends import reference
@@ -39,10 +40,16 @@ def _cross_entropies(backend: str, p: Scores, *others: Scores) -> list[Tensor]:
 
     results = []
     for q in (p, *others):
-        transitions = q.transitions[:, None] if q.transitions.dim() == 3 else q.transitions
+        if per_step and p.offsets is not None:  # the moves of all rows lie in one line
+            transitions = q.transitions[reference.owners(p)[1:]] if q.transitions.dim() == 3 else q.transitions
+            moved = _sum_by_row(p, pad(_expectation(moves, transitions).sum((0, 2, 3)), (1, 0))[: p.steps[0]])
+        else:
+            moved = _expectation(moves, q.transitions[:, None] if q.transitions.dim() == 3 else q.transitions).sum(
+                (1, 2, 3)
+            )
         expected = (
             _sum_by_row(p, _expectation(marginals, q.emissions).sum(-1))
-            + _expectation(moves, transitions).sum((1, 2, 3))
+            + moved
             + (_expectation(start, q.start) + _expectation(end, q.end)).sum(1)
         )
         log_partition = (messages if q is p else ops.scan(backend, q, None, needs_grad(*q), maximum=False)).value

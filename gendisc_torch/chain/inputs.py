@@ -88,9 +88,9 @@ def make_scores(
     batch, tags = values.shape[0] if offsets is None else offsets.shape[0] - 1, values.shape[-1]
 
     shapes: list[tuple[Any, ...]] = [(tags, tags), (batch, tags, tags)]
-    if offsets is None and transitions.dim() != 2:
-        moves = torch.sym_max(values.shape[1] - 1, 0)
-        shapes += [(batch, moves, tags, tags), (1, moves, tags, tags)]
+    if transitions.dim() != 2:
+        moves = torch.sym_max(values.shape[-2] - 1, 0)
+        shapes += [(batch if offsets is None else 1, moves, tags, tags), (1, moves, tags, tags)]
     require_shape(transitions, "transitions", *shapes)
     if start is None or end is None:
         zeros = values.new_zeros(tags)

@@ -31,6 +31,7 @@ class LinearChain(Generic[Steps]):
         emissions: ``(batch, time, tags)``. If ``Packed``, results for each step are packed too, with steps first.
         transitions: ``(tags, tags)``, scoring i followed by j; ``(batch, tags, tags)`` for each row; or
             ``(batch or 1, time - 1, tags, tags)`` for each step, where index t - 1 leads into step t.
+            Packed rows count as one for this: ``(1, steps - 1, tags, tags)``.
         start: ``(tags,)`` or ``(batch, tags)``, scoring a row's first tag.
         end: Likewise for its last tag.
         mask: ``(batch, time)`` of 0 and 1, in any dtype and pattern.
@@ -111,7 +112,7 @@ class LinearChain(Generic[Steps]):
         messages = ops.scan(self.backend, self._scores, None, both=True, maximum=False)
         pairs = reference.pair_marginals(self._scores, messages, None, None)
         if isinstance(self._layout, Packed):
-            return Packed(pairs[self._layout.mask()[:, 1:]], (self._layout.lengths - 1).clamp(min=0))
+            return Packed(pairs[0, messages.previous[1:] >= 0], (self._layout.lengths - 1).clamp(min=0))
         return pairs
 
     def filtered(self) -> Steps:

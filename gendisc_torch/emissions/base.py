@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gendisc_torch.emissions.estimates import Part, Stage
+from gendisc_torch.emissions.feature_maps import LogLinear
 from gendisc_torch.matrices import Shares
 
 Statistics = dict[str, Tensor]
@@ -49,6 +50,10 @@ class Emission(Part, ABC):
     def count_parameters(self) -> int:
         """Return the number of free parameters, for AIC and BIC."""
         raise NotImplementedError(f"{type(self).__name__} has no count_parameters method")
+
+    def log_linear(self) -> LogLinear:
+        """Return the scores as a linear function of features, for conversion to a discriminative model."""
+        raise TypeError(f"{type(self).__name__} has no log_linear method, so it has no discriminative twin")
 
     def log_prior(self, statistics: Statistics, stage: Stage) -> Tensor | float:
         """Return what smoothing adds to the log-likelihood in the objective that :meth:`solve` maximises."""

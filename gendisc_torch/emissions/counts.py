@@ -1,5 +1,6 @@
 """Emissions of counts. ``x`` is ``(..., features)``, dense or sparse CSR, and may be fractional."""
 
+import copy
 from math import inf
 from typing import Self, final
 
@@ -8,10 +9,19 @@ from torch import Tensor
 
 from gendisc_torch import matrices
 from gendisc_torch.chain.logspace import finite
-from gendisc_torch.checks import may_hold, plainly_readable
+from gendisc_torch.checks import may_hold
 from gendisc_torch.emissions.base import Statistics
-from gendisc_torch.emissions.estimates import Estimate, Stage, bounded, given_table, require_alpha, smoothing
+from gendisc_torch.emissions.estimates import (
+    Estimate,
+    Stage,
+    bounded,
+    given_table,
+    require_alpha,
+    require_possible,
+    smoothing,
+)
 from gendisc_torch.emissions.family import Family
+from gendisc_torch.emissions.feature_maps import Identity, LogLinear, Presence
 from gendisc_torch.emissions.frequencies import Frequencies
 from gendisc_torch.matrices import ArrayLike, Shares
 
@@ -65,6 +75,10 @@ class Multinomial(_Counted):
         probabilities: Tensor = self.theta().exp()
         return probabilities
 
+    def log_linear(self) -> LogLinear:
+        weight = self.theta.finite_logs("item probabilities")
+        return LogLinear(None, weight, weight.new_zeros(self.num_classes))
+
     def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
         missing = matrices.require_range(x, inf, _COUNTS, wait=wait)
         return matrices.log_product(x, self.theta().flatten(0, -2), dtype, missing=missing)
@@ -95,7 +109,8 @@ class Bernoulli(_Counted):
         if binarize is not None and not 0 <= binarize < inf:
             raise ValueError(f"expected binarize to be None or a finite number of at least 0, got {binarize}")
         super().__init__(num_features, num_classes)
-        self.theta, self.binarize = Frequencies(num_classes, num_features, 2, alpha=alpha), binarize
+        self.theta = Frequencies(num_classes, num_features, 2, alpha=alpha)
+        self.presence = None if binarize is None else Presence(num_features, binarize)
 
     @classmethod
     def from_probabilities(cls, probabilities: ArrayLike, *, alpha: float | None = None) -> Self:
@@ -110,6 +125,10 @@ class Bernoulli(_Counted):
         """``(classes, features)`` probabilities of being present."""
         probabilities: Tensor = self.theta()[..., 1].exp()
         return probabilities
+
+    def log_linear(self) -> LogLinear:
+        absent, present = self.theta.finite_logs("probabilities of absence and presence").unbind(-1)
+        return LogLinear(copy.deepcopy(self.presence), present - absent, absent.sum(1))
 
     def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
         """Score a row of zeros, then correct it for each stored entry."""
@@ -133,17 +152,10 @@ class Bernoulli(_Counted):
 
     def _presence(self, x: Tensor, wait: bool) -> tuple[Tensor, bool]:
         """Return the checked values, and whether any may be missing."""
-        if self.binarize is None:
+        if self.presence is None:
             return x, matrices.require_range(x, 1, "values lie from 0 to 1 unless binarize is set", wait=wait)
-        missing, values = matrices.require_range(x, inf, _COUNTS, wait=wait), matrices.entries(x)
-        binary = (
-            torch.gt(values.detach(), self.binarize, out=torch.empty_like(values, dtype=torch.float32))
-            if plainly_readable(values)
-            else (values > self.binarize).float()
-        )
-        if missing or values.requires_grad:  # a value that is already 0 or 1 keeps its gradient
-            binary = values.where(values.isnan() | (values == binary), binary)
-        return matrices.with_entries(x, binary), missing
+        missing = matrices.require_range(x, inf, _COUNTS, wait=wait)
+        return self.presence(x, missing), missing
 
 
 class _LogRates(Estimate):
@@ -202,6 +214,10 @@ class Poisson(Family):
 
     def coordinates(self, x: Tensor) -> Tensor | None:
         return None if matrices.is_sparse(x) else self._rows(x)[0].double().sqrt()  # a root varies alike at any rate
+
+    def log_linear(self) -> LogLinear:
+        weight = require_possible(self.log_rates().detach(), "rates")
+        return LogLinear(Identity(weight.shape[1]), weight, -weight.exp().sum(1))
 
     def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
         """Work in float64, since with large counts the three terms all but cancel."""

@@ -155,3 +155,9 @@ def given_table(given: ArrayLike, name: str, *ranks: int, low: float = -inf, hig
     bounds = f" and from {low} to {high}" if high < inf else f" and at least {low}" if low > -inf else ""
     refuse(~(table.isfinite() & (table >= low) & (table <= high)), table, name, f"{name} are finite{bounds}")
     return table
+
+
+def require_possible(logs: Tensor, name: str, remedy: str = "fit with an alpha above 0") -> Tensor:
+    """Return ``logs``, having checked that none is of 0."""
+    refuse(logs == -inf, logs.exp(), name, f"a discriminative model has no weight for that: {remedy}")
+    return logs

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,7 +35,7 @@ class Family(Emission):
         try:
             scores = self._scores(rows, working_dtype(x.dtype, self.precision.dtype), wait=False)
         except BadValue as error:
-            raise self._located(error, batch) from None
+            raise matrices.located(error, batch, self.num_features) from None
         return scores if len(batch) == 1 else scores.reshape(*batch, self.num_classes)
 
     def fitting_scores(self, x: Tensor) -> Tensor:
@@ -44,7 +43,7 @@ class Family(Emission):
         try:
             return self._scores(rows, torch.float64, wait=True)
         except BadValue as error:
-            raise self._located(error, batch) from None
+            raise matrices.located(error, batch, self.num_features) from None
 
     def statistics(self, x: Tensor, weights: Tensor, *, sample_weight: Tensor | None = None) -> Statistics:
         """Check ``x`` and count it.
@@ -74,7 +73,7 @@ class Family(Emission):
         try:
             return self._statistics(rows, shares)
         except BadValue as error:
-            raise self._located(error, batch) from None
+            raise matrices.located(error, batch, self.num_features) from None
 
     def update(self, statistics: Statistics) -> None:
         self.solve(statistics, "count")
@@ -103,15 +102,8 @@ class Family(Emission):
         """Draw ``(rows, features)``."""
 
     def _rows(self, x: Tensor) -> tuple[Tensor, Sequence[int]]:
-        """Return ``x`` as a matrix, and the axes that its rows stand for."""
-        if self.num_features is None and isinstance(x, Tensor) and x.layout == torch.strided:
-            x = x[..., None]
-        matrices.require_features(x, self.num_features or 1)
+        rows, batch = matrices.as_rows(x, self.num_features)
         require_device(x, "x", self.precision.device)
         if matrices.is_sparse(x) and not self.takes_sparse:
             raise TypeError(f"{type(self).__name__} takes dense x, in which NaN is missing and 0 is a value")
-        return x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), x.shape[:-1]
-
-    def _located(self, error: BadValue, batch: Sequence[int]) -> BadValue:
-        columns = len(self.event_shape)
-        return error.moved(lambda place: [*map(int, np.unravel_index(place[0], batch)), *place[1 : 1 + columns]])
+        return rows, batch

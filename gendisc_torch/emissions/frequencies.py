@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from gendisc_torch.checks import refuse, require_shape
-from gendisc_torch.emissions.estimates import Estimate, Stage, bounded, given_table, require_alpha, smoothing
+from gendisc_torch.emissions.estimates import (
+    Estimate,
+    Stage,
+    bounded,
+    given_table,
+    require_alpha,
+    require_possible,
+    smoothing,
+)
 from gendisc_torch.matrices import ArrayLike
 
 
@@ -69,6 +77,11 @@ class Frequencies(Estimate):
     def count_parameters(self) -> int:
         entries = prod(self.shape) if self.allowed is None else int(self.allowed.sum())
         return 0 if self.frozen else entries - prod(self.shape[:-1]) * len(self.ends)
+
+    def finite_logs(self, name: str) -> Tensor:
+        """Return the table to become weights, which cannot be -inf."""
+        logs: Tensor = self().detach()
+        return require_possible(logs, name)
 
     def draw(self, distributions: Tensor, generator: torch.Generator | None) -> Tensor:
         """Return the index along the last axis of one draw from each of the ``distributions``, numbered in order."""

@@ -13,6 +13,7 @@ from gendisc_torch.emissions.base import Statistics
 from gendisc_torch.emissions.covariances import Diagonal, Full, Spread
 from gendisc_torch.emissions.estimates import Estimate, Stage, given_table
 from gendisc_torch.emissions.family import Family
+from gendisc_torch.emissions.feature_maps import LogLinear, Quadratic
 from gendisc_torch.matrices import ArrayLike, Shares
 
 CovarianceKind = Literal["spherical", "diag", "full"]
@@ -115,6 +116,32 @@ class Gaussian(Family):
     def needs_em(self, x: Tensor) -> bool:
         return self.kind == "full" and bool(x.isnan().any())
 
+    def log_linear(self) -> LogLinear:
+        """Expand -(z - m)' P (z - m) / 2 in standardised z. Tied, its quadratic term is the same for all classes."""
+        means, roots = (table.detach() for table in self._parameters_by_class())
+        width, full = means.shape[1], self.kind == "full"
+        features = Quadratic(width, "none" if self.tied else self.kind).to(means.device)
+        variances = self.covariance.covariances().detach()
+        variances = (variances.diagonal(0, 1, 2) if full else variances).mean(0) + means.var(0, correction=0)
+        variances = variances.mean().expand(width) if self.kind == "spherical" else variances
+        # Any values would do. These two survive a cast to float32.
+        features.center, features.scale = (
+            own.float().double() for own in (means.mean(0), variances.where(variances > 0, 1).sqrt())
+        )
+        centers, diagonal = (means - features.center) / features.scale, roots.diagonal(0, 1, 2) if full else roots
+        if full:
+            precisions = (roots * features.scale).mT @ (roots * features.scale)
+            first, second = torch.triu_indices(width, width, device=means.device).unbind()
+            linear, squares = (
+                (precisions @ centers[..., None])[..., 0],
+                precisions[:, first, second] * (1 + (first != second)),
+            )
+        else:
+            squares = (roots * features.scale).square()
+            linear = squares * centers
+        weight = torch.cat([linear, -squares[:, : features.num_features - width] / 2], 1)
+        return LogLinear(features, weight, (diagonal.where(diagonal != 0, 1).log() - linear * centers / 2).sum(1))
+
     def extra_repr(self) -> str:
         return f"covariance={self.kind!r}, tied={self.tied}, variance_floor={self.variance_floor}"
 
@@ -133,10 +160,7 @@ class Gaussian(Family):
         return scores.to(dtype)
 
     def _statistics(self, x: Tensor, shares: Shares) -> Statistics:
-        """Return the weight, mean and centred sum of squares of each class and column."""
-        weight, mean, scatter = self._centred(x, shares, None)
-        if not (weight * mean.square() <= 1e3 * scatter).all():  # over three digits cancelled, or a value is bad
-            weight, mean, scatter = self._centred(x, shares, mean)
+        weight, mean, scatter = matrices.centred_moments(x, shares)
         if self.kind == "full":
             roots = None
             if self.mean.fitted and self.covariance.fitted and self.needs_em(x):
@@ -159,12 +183,6 @@ class Gaussian(Family):
         for k, factor in enumerate(self.covariance.factors()):
             means[owners == k] += noise[owners == k] @ factor.T
         return means
-
-    @staticmethod
-    def _centred(x: Tensor, shares: Shares, centers: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        weight, total, squares = matrices.moments(x, shares, centers).unbind()
-        offset = (total / weight).where(weight > 0, 0)
-        return weight, offset if centers is None else centers + offset, (squares - offset * total).clamp_(min=0)
 
     def _outer(self, residuals: Tensor) -> Tensor:
         return residuals[..., None] * residuals[..., None, :] if self.kind == "full" else residuals.square()

@@ -13,6 +13,7 @@ from gendisc_torch.emissions.base import Emission, Statistics, nest, unnest
 from gendisc_torch.emissions.counts import Multinomial
 from gendisc_torch.emissions.estimates import Stage
 from gendisc_torch.emissions.family import Family
+from gendisc_torch.emissions.feature_maps import Columns, Identity, LogLinear
 from gendisc_torch.matrices import Shares
 
 Result = TypeVar("Result")
@@ -78,6 +79,12 @@ class Independent(Family):
     def needs_em(self, x: Tensor) -> bool:
         x = self._rows(x)[0]
         return bool(matrices.entries(x).isnan().any()) and any(self._each(x, lambda part, own: part.needs_em(own)))
+
+    def log_linear(self) -> LogLinear:
+        forms = [part.log_linear() for _, part in self._named()]
+        maps = [form.feature_map or Identity(form.weight.shape[1]) for form in forms]
+        weight, bias = torch.cat([form.weight for form in forms], 1), torch.stack([form.bias for form in forms]).sum(0)
+        return LogLinear(Columns(maps, self.columns), weight, bias)
 
     def can_stack(self) -> bool:
         return all(part.can_stack() for _, part in self._named())

@@ -1,6 +1,5 @@
 """Iterative fitting."""
 
-from gendisc_torch.fitting.lbfgs import minimize
 from gendisc_torch.fitting.report import FitReport
 
-__all__ = ["FitReport", "minimize"]
+__all__ = ["FitReport"]

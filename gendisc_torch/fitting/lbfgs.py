@@ -1,98 +1,133 @@
-"""L-BFGS for convex objectives (Nocedal and Wright, "Numerical Optimization", 7.2), with L1 by OWL-QN.
+"""Preconditioned L-BFGS for convex objectives, with L1 by the orthant-wise method (Andrew and Gao, 2007).
 
 ``torch.optim.LBFGS`` has no L1 and does not say why it stopped, and SciPy's cannot run on a GPU.
 """
 
 import math
-from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gendisc_torch.fitting.report import FitReport
 
-_MEMORY = 6  # pairs of steps and gradient changes that are kept
-_WINDOW = 10  # iterations over which progress is judged
-_HALVINGS = 30  # of a step, before the line search gives up
+_TRIALS = 30  # of ever shorter steps, before the line search gives up
 
 
-def minimize(
-    objective: Callable[[Tensor], tuple[float, Tensor]],
-    point: Tensor,
-    *,
-    l1: Tensor | None,
-    max_iter: int,
-    tol: float,
-    callback: Callable[[float], object] | None,
-) -> tuple[Tensor, FitReport]:
-    """Minimise ``objective(point) + l1 @ |point|``.
+class Objective(Protocol):
+    def __call__(self, point: Tensor) -> tuple[float, Tensor]:
+        """Return the smooth part's value and gradient."""
 
-    Args:
-        objective: Gives the smooth part's value and gradient.
-        point: Where to start.
-        l1: The L1 weight of each coordinate. With it, steps stay within one orthant (Andrew and Gao, 2007).
-        max_iter: The most iterations.
-        tol: Stop when ten iterations lower the value by less than this share of it, or of 1 if that is more.
-        callback: Is given the value after each iteration.
+    def precondition(self, vector: Tensor) -> Tensor:
+        """Multiply by a rough inverse Hessian."""
+
+    def adapt(self, iteration: int, point: Tensor, value: float) -> None:
+        """Take note of progress, by which the rough Hessian may improve."""
+
+
+class Options(NamedTuple):
+    max_iter: int
+    tol: float  # stop when the last iterations have lowered the value by less than this share of it, or of 1
+    callback: Callable[[float], object] | None = None  # is given the value after each iteration
+    memory: int = 10  # pairs of steps and gradient changes that are kept
+    window: int = 10  # the most iterations that count as the last; it is a quarter of a short run, which converges fast
+
+
+class _History:
+    """The latest steps S and changes of gradient Y.
+
+    With R the upper triangle of S'Y, the two-loop recursion is four products and two small solves (Byrd, Nocedal and
+    Schnabel, 1994). So an iteration takes a few tensor operations, however long the memory.
     """
+
+    def __init__(self, point: Tensor, memory: int) -> None:
+        self.steps, self.changes = point.new_empty(2, memory, len(point)).unbind()
+        self.products, self.count = np.zeros((memory, memory)), 0
+
+    def add(self, step: Tensor, change: Tensor) -> None:
+        if not float(step @ change) > 0:
+            return
+        slot, self.count = self.count % len(self.steps), self.count + 1
+        self.steps[slot], self.changes[slot], self.products[slot] = step, change, 0  # the slots form a ring
+        self.products[: self.count, slot] = (self.steps[: self.count] @ change).tolist()
+
+    def direction(self, slope: Tensor, precondition: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return minus the inverse Hessian's estimate times ``slope``."""
+        if self.count == 0:
+            return -precondition(slope)
+        steps, changes, latest = (
+            self.steps[: self.count],
+            self.changes[: self.count],
+            (self.count - 1) % len(self.steps),
+        )
+        products = self.products[: self.count, : self.count]
+        curvatures = products.diagonal()
+        inverse = np.linalg.inv(products / curvatures) / curvatures[:, None]
+        scale = curvatures[latest] / max(float(changes[latest] @ precondition(changes[latest])), 1e-300)
+        first = inverse @ (steps @ slope).tolist()
+        middle = precondition(torch.addmv(slope, changes.T, slope.new_tensor(first), alpha=-1))
+        second = inverse.T @ (curvatures * first - scale * np.array((changes @ middle).tolist()))
+        return torch.addmv(middle, steps.T, slope.new_tensor(second), beta=-scale, alpha=-1)
+
+
+def minimize(objective: Objective, point: Tensor, l1: Tensor | None, options: Options) -> tuple[Tensor, FitReport]:
+    """Minimise ``objective(point) + l1 @ |point|``, starting from ``point``."""
 
     def evaluate(point: Tensor) -> tuple[float, Tensor]:
         value, gradient = objective(point)
         return value if l1 is None else value + float((l1 * point.abs()).sum(dtype=torch.float64)), gradient
 
-    value, gradient = evaluate(point)
-    if not math.isfinite(value):
-        raise ValueError(f"the objective is {value} at the start: some label is impossible, or some value too large")
-    values, history = [value], deque[tuple[Tensor, Tensor, float]](maxlen=_MEMORY)
-
-    def report(converged: bool, reason: str) -> tuple[Tensor, FitReport]:
+    def stop(converged: bool, reason: str) -> tuple[Tensor, FitReport]:
         return point, FitReport(converged, reason, values)
 
-    while len(values) <= max_iter:
-        slope = gradient if l1 is None else _steepest_slope(point, gradient, l1)
-        direction = _direction(slope, history)
-        if l1 is not None:
-            direction = direction.where((direction * slope < 0) | (l1 == 0), 0)
-        for halvings in range(_HALVINGS):
-            trial = point.add(direction, alpha=0.5**halvings)
-            if l1 is not None:
-                trial = trial.where((trial * point >= 0) | (l1 == 0), 0)
-            step, (trial_value, trial_gradient) = trial - point, evaluate(trial)
-            if trial_value < value + 1e-4 * min(float(slope @ step), 0):
+    value, gradient = evaluate(point)
+    # A start that is too sure of itself lies where the loss is all but straight, and is best drawn in towards zero.
+    while point.any() and (halved := evaluate(point / 2))[0] < value:
+        point, (value, gradient) = point / 2, halved
+    if not math.isfinite(value):
+        raise ValueError(f"the objective is {value} at the start: some label is impossible, or some value too large")
+    values, history = [value], _History(point, options.memory)
+    while True:
+        objective.adapt(len(values) - 1, point, value)
+        if l1 is None:
+            slope, direction = gradient, history.direction(gradient, objective.precondition)
+        else:  # a weight at zero moves only downhill, and only if the penalty lets it
+            at_zero = (point == 0) & (l1 > 0)
+            slope = (gradient + l1 * point.sign()).where(~at_zero, gradient - gradient.clamp(-l1, l1))
+            direction = history.direction(slope, objective.precondition)
+            direction = direction.masked_fill_(at_zero & (direction * slope >= 0), 0)
+        promise, size = -float(slope @ direction), max(abs(value), 1)
+        window = min(options.window, max(1, len(values) // 4))
+        if len(values) > window and max(values[-1 - window] - value, abs(promise)) <= options.tol * size:
+            return stop(True, f"the objective falls by less than tol={options.tol} of itself")
+        if len(values) > options.max_iter:
+            return stop(False, f"max_iter={options.max_iter} was reached")
+
+        length, found, noise = 1.0, None, 0.05 * torch.finfo(point.dtype).eps * size
+        for _ in range(_TRIALS):
+            if not length * promise > noise:
                 break
-        else:
-            if not history:  # not even the steepest direction descends
-                return report(math.isfinite(trial_value), "no step lowers the objective at this precision")
-            history.clear()
+            trial = point.add(direction, alpha=length)
+            if l1 is not None:  # no weight crosses zero in one step
+                trial = trial.masked_fill_((trial * point < 0) & (l1 > 0), 0)
+            trial_value, trial_gradient = evaluate(trial)
+            if trial_value < value - 1e-4 * length * promise:
+                found = trial
+                break
+            # The lowest point of the parabola through both values, within reason.
+            shrink = length * promise / (2 * (trial_value - value + length * promise))
+            length *= min(0.5, shrink) if shrink > 0.1 else 0.1
+        if found is None:
+            if history.count == 0 or 0 <= promise <= 100 * noise:
+                return stop(math.isfinite(promise), "no step lowers the objective at this precision")
+            history.count = 0
             continue
 
-        change = trial_gradient - gradient
-        if (curvature := float(step @ change)) > 0:
-            history.append((step, change, curvature))
-        point, value, gradient = trial, trial_value, trial_gradient
+        step, change = found - point, trial_gradient - gradient
+        history.add(step, change if l1 is None else change.masked_fill_(step == 0, 0))
+        point, value, gradient = found, trial_value, trial_gradient
         values.append(value)
-        if callback is not None:
-            callback(value)
-        if len(values) > _WINDOW and values[-1 - _WINDOW] - value <= tol * max(abs(value), 1):
-            return report(True, f"the objective fell by less than tol={tol} in {_WINDOW} iterations")
-    return report(False, f"max_iter={max_iter} was reached")
-
-
-def _direction(slope: Tensor, history: deque[tuple[Tensor, Tensor, float]]) -> Tensor:
-    """Return minus the inverse Hessian's estimate times ``slope``, by the two-loop recursion."""
-    direction, shares = -slope, []
-    for step, change, curvature in reversed(history):
-        shares.append(float(step @ direction) / curvature)
-        direction.add_(change, alpha=-shares[-1])
-    if history:
-        _, change, curvature = history[-1]
-        direction *= curvature / (change @ change)
-    for (step, change, curvature), share in zip(history, reversed(shares), strict=True):
-        direction.add_(step, alpha=share - float(change @ direction) / curvature)
-    return direction
-
-
-def _steepest_slope(point: Tensor, gradient: Tensor, l1: Tensor) -> Tensor:
-    """Return the subgradient of least norm."""
-    return (gradient + l1 * point.sign()).where(point != 0, gradient - gradient.clamp(-l1, l1))
+        if options.callback is not None:
+            options.callback(value)

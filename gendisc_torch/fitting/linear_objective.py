@@ -1,79 +1,123 @@
-"""The objective of a linear model, in coordinates that suit a solver."""
+"""The objective of a linear model."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gendisc_torch import matrices
-
-Loss = Callable[[Tensor, Sequence[Tensor]], Tensor]
-"""From the ``(..., scores)`` of the inputs, and any other weights, to the summed loss."""
-
-_VARIANCE = 0.1  # a rough p(1 - p) for one label of one row near the optimum
+from gendisc_torch.fitting import curvature, lbfgs
+from gendisc_torch.fitting.design import Design, Loss
+from gendisc_torch.fitting.report import FitReport
 
 
 class LinearObjective:
-    """``loss(x @ weight.T + bias, others) + l2 / 2 |weight, others|^2``, as a function of one flat point.
-
-    The point is for centred columns, and each coordinate is in units of its own curvature. So shifted or
-    badly scaled columns are as easy as standardised ones, while the optimum stays what it was.
+    """``loss + l2 / 2 |weight, others|^2`` as a function of one flat point, whose bias is that for centred columns.
 
     Args:
-        x: ``(..., features)``, dense or sparse CSR, in the dtype to work in.
-        row_weights: ``(...)`` float64, how much each row counts in ``loss``.
+        design: The inputs.
         loss: The summed loss.
-        shapes: Those of the weight, the bias and the others.
+        start: The ``(scores, features)`` weight, the bias and any others, from which to begin.
         l2: The weight of the penalty.
+        support: For each of them, booleans that say which entries are free. The others are 0.
+        shortcut: Gives the loss and its gradients from the weight and the bias, faster than autograd.
     """
 
-    def __init__(self, x: Tensor, row_weights: Tensor, loss: Loss, shapes: Sequence[torch.Size], l2: float) -> None:
-        self.loss, self.steps, self.shapes = loss, x.shape[:-1], [torch.Size(reversed(shapes[0])), *shapes[1:]]
-        weights, total = row_weights.reshape(-1, 1), float(row_weights.sum())
-        self.rows, self.columns, self.mean = matrices.center(x if x.dim() == 2 else x.flatten(0, -2), weights / total)
-        entries = matrices.entries(self.columns).double()
-        squares, uses = (
-            matrices.multiply(matrices.with_entries(self.columns, part), weights) for part in (entries**2, entries != 0)
-        )
-        # The true diagonal grows with a column's uses. Its square root serves better, as frequent features overlap.
-        diagonal = self._spread(squares / uses.sqrt().clamp(min=1), total**0.5, (total / shapes[1].numel()) ** 0.5)
-        penalized = self._spread(1, 0, 1)
-        curvature = _VARIANCE * diagonal + l2 * penalized
-        self.unit, self.penalized = curvature.where(curvature > 0, 1).rsqrt().to(x.dtype), penalized.to(x.dtype)
-        self.l2 = l2 * self.penalized
+    def __init__(
+        self,
+        design: Design,
+        loss: Loss,
+        start: Sequence[Tensor],
+        l2: float,
+        support: Sequence[Tensor] | None = None,
+        shortcut: Callable[[Tensor, Tensor], Sequence[Any]] | None = None,
+    ) -> None:
+        self.design, self.loss, self.l2, self.dtype = design, loss, l2, design.x.dtype
+        weight, bias, *others = (part.detach().double() for part in start)
+        self.shapes = [weight.T.shape, bias.shape, *(other.shape for other in others)]
+        self.sizes = [shape.numel() for shape in self.shapes]
+        self.free = None if support is None else _flatten([support[0].T, *support[1:]]).nonzero()[:, 0]
+        self.start = self._pack([weight.T, bias + weight[: len(bias)] @ design.mean.double(), *others]).to(self.dtype)
+        self.penalized = self._spread(1, 0, 1)
+        self.shortcut, self.sparse, self.symmetric = shortcut, False, False
+        self.variance, self.refined = 0.0, False  # the typical p (1 - p), and whether each row's has replaced it
+        self.cosines: Tensor | None = None
+        self.blocks: tuple[Tensor, Tensor] | None = None
+
+    def solve(self, l1: float, options: lbfgs.Options) -> tuple[list[Tensor], FitReport]:
+        """Return the weight, bias and others that minimise this plus ``l1 |weight, others|_1``."""
+        if options.max_iter < 0 or not options.tol >= 0:
+            raise ValueError(f"expected max_iter and tol of at least 0, got {options.max_iter} and {options.tol}")
+        self.sparse = l1 > 0 or self.free is not None
+        self.symmetric = not self.sparse and self.shapes[0][1] == self.sizes[1] > 1
+        weight, *rest = self._unpack(self.start)
+        self.start = self._pack([self._balance(weight), *rest])
+        point, report = lbfgs.minimize(self, self.start, l1 * self.penalized if l1 else None, options)
+        weight, bias, *others = self._unpack(point)
+        return [weight.T, bias - self.design.mean.double() @ weight[:, : len(bias)].double(), *others], report
 
     def __call__(self, point: Tensor) -> tuple[float, Tensor]:
-        """Return the value and the gradient."""
-        flat = point * self.unit
-        weight, bias, *others = self._split(flat)
-        scores = (self.rows @ weight).add_(bias).view(*self.steps, -1)
-        inputs = [part.detach().requires_grad_() for part in (scores, *others)]
-        with torch.enable_grad():
-            value = self.loss(inputs[0], inputs[1:])
-            errors, *gradients = torch.autograd.grad(value, inputs)
-        errors = errors.reshape(-1, len(bias))
-        gradient, shrinkage = (
-            torch.cat([part.flatten() for part in (self.columns @ errors, errors.sum(0), *gradients)]),
-            self.l2 * flat,
-        )
-        return float(value.detach() + (shrinkage * flat).sum() / 2), gradient.add_(shrinkage).mul_(self.unit)
+        parts, weights = self._unpack(point), point * self.penalized
+        if self.shortcut is not None:
+            value, *gradients = self.shortcut(*parts)
+        else:
+            value, errors, *others = self.design.differentiate(self.loss, *parts)
+            gradients = [self.design.columns @ errors, errors[:, : len(parts[1])].sum(0), *others]
+        penalty = self.l2 / 2 * float(weights.square().sum(dtype=torch.float64))
+        return float(value) + penalty, self._pack(gradients).add_(weights, alpha=self.l2)
 
-    def l1_weights(self, l1: float) -> Tensor | None:
-        """Return the weight of each coordinate's absolute value in the penalty ``l1 |weight, others|_1``."""
-        return l1 * self.penalized * self.unit if l1 else None
+    def precondition(self, vector: Tensor) -> Tensor:
+        if self.blocks is None:
+            return vector * self.diagonal
+        (scales, inverses), flat, result = self.blocks, self._expand(vector), self._expand(vector * self.diagonal)
+        size = len(scales) * self.shapes[0][1]  # the weight, and the bias if the blocks include it
+        scaled = self._balance(flat[:size].view(len(scales), -1)) * scales
+        mixed = inverses[0] @ scaled if len(inverses) == 1 else (scaled.T[:, None] @ inverses)[:, 0].T
+        result[:size] = self._balance(mixed * scales).flatten()
+        return self._pack([result])
 
-    def parameters(self, point: Tensor) -> list[Tensor]:
-        """Return the weight, bias and others that ``point`` stands for."""
-        weight, bias, *others = self._split(point * self.unit)
-        return [weight.T, bias - self.mean.double() @ weight.double(), *others]
+    def adapt(self, iteration: int, point: Tensor, value: float) -> None:
+        design, scores = self.design, self.shapes[0][1]
+        variance = min(0.25, max(value / design.total / max(scores, 2), 1e-30))
+        if curvature.correlations_due(design, iteration):
+            self.cosines, self.variance = curvature.correlations(design), 0.0
+        if not 0.5 < self.variance / variance < 2:
+            self.variance, (columns, bias) = variance, curvature.diagonal(design, variance, self.l2)
+            self.diagonal = self._spread(1 / columns[:, None], 1 / bias, 1 / (bias / scores**0.5 + self.l2))
+            if self.cosines is not None and not self.refined:
+                self.blocks = curvature.invert(curvature.shared_block(self.cosines, columns, self.l2), self.dtype)
+        if curvature.blocks_due(design, scores, iteration):
+            parts, with_bias = self._unpack(point), self.sizes[1] == scores
+            blocks = curvature.own_blocks(
+                design, design.differentiate(self.loss, *parts)[1], self.l2, with_bias=with_bias
+            )
+            if self.sparse:  # weights that are held at 0 must not be counted on to move
+                moving = self._expand(point)[: blocks.shape[1] * scores].view(-1, scores).T != 0
+                blocks = (blocks * moving[..., None] * moving[:, None]).diagonal_scatter(
+                    blocks.diagonal(0, 1, 2), 0, 1, 2
+                )
+            self.blocks, self.refined = curvature.invert(blocks, self.dtype), True
 
-    def _split(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.split([shape.numel() for shape in self.shapes])
+    def _balance(self, table: Tensor) -> Tensor:
+        """Take off the mean over the scores, where the optimum has none: it changes no loss, and L2 only counts it."""
+        return table - table.mean(-1, keepdim=True) if self.symmetric else table
+
+    def _expand(self, point: Tensor) -> Tensor:
+        return point if self.free is None else point.new_zeros(sum(self.sizes)).index_copy_(0, self.free, point)
+
+    def _pack(self, parts: Sequence[Tensor]) -> Tensor:
+        return _flatten(parts) if self.free is None else _flatten(parts)[self.free]
+
+    def _unpack(self, point: Tensor) -> list[Tensor]:
+        parts = self._expand(point).split_with_sizes(self.sizes)
         return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def _spread(self, weight: Tensor | float, bias: float, others: float) -> Tensor:
-        """Return a float64 point with the given value in each of its parts."""
-        flat = self.mean.new_full((sum(shape.numel() for shape in self.shapes),), others, dtype=torch.float64)
-        parts = self._split(flat)
-        parts[0][:], parts[1][:] = weight, bias
-        return flat
+        """Return a point with the given value in each of its parts."""
+        values = [weight, bias, *[others] * len(self.shapes[2:])]
+        parts = [torch.as_tensor(value, dtype=self.dtype, device=self.start.device) for value in values]
+        return self._pack([part.expand(shape) for part, shape in zip(parts, self.shapes, strict=True)])
+
+
+def _flatten(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([part.flatten() for part in parts])

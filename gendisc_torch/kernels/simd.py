@@ -206,3 +206,17 @@ def store_scores(_: Any, array: Any, index: Any, vector: Any) -> Any:
         )
 
     return types.none(array, index, vector), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start bringing ``array[index]`` into the cache. The index may lie outside the array."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address, flag = (
+            builder.bitcast(_locate(context, builder, signature, values)[1], cgutils.voidptr_t),
+            ir.IntType(32),
+        )
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, flag(0), flag(2), flag(1))  # to read, as data
+
+    return types.none(array, index), generate

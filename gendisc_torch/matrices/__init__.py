@@ -3,40 +3,44 @@
 from gendisc_torch.matrices.backends.interface import Rows, Shares
 from gendisc_torch.matrices.converting import ArrayLike, as_tensor
 from gendisc_torch.matrices.layouts import (
-    center,
+    as_rows,
     clear_rows,
     concatenate,
+    csr,
     entries,
     is_sparse,
+    located,
     multiply,
     refuse_entries,
-    require_features,
     require_range,
     select_columns,
     select_rows,
     with_entries,
 )
-from gendisc_torch.matrices.ops import log_product, moments, normal_scores, totals
+from gendisc_torch.matrices.ops import centred_moments, log_product, moments, normal_scores, softmax_loss, totals
 
 __all__ = [
     "ArrayLike",
     "Rows",
     "Shares",
+    "as_rows",
     "as_tensor",
-    "center",
+    "centred_moments",
     "clear_rows",
     "concatenate",
+    "csr",
     "entries",
     "is_sparse",
+    "located",
     "log_product",
     "moments",
     "multiply",
     "normal_scores",
     "refuse_entries",
-    "require_features",
     "require_range",
     "select_columns",
     "select_rows",
+    "softmax_loss",
     "totals",
     "with_entries",
 ]

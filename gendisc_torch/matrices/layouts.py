@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import inf
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -34,6 +35,21 @@ def require_features(x: Tensor, num_features: int) -> None:
         raise TypeError(f"expected x as a dense or sparse CSR tensor, got {getattr(x, 'layout', type(x).__name__)}")
     if x.shape[-1:] != (num_features,) or (is_sparse(x) and x.dim() != 2):
         raise ValueError(f"expected x with {num_features} features on its last axis, got shape {tuple(x.shape)}")
+
+
+def as_rows(x: Tensor, num_features: int | None) -> tuple[Tensor, Sequence[int]]:
+    """Return ``(..., num_features)`` as a matrix, and the axes that its rows stand for. None means single numbers."""
+    if num_features is None and isinstance(x, Tensor) and x.layout == torch.strided:
+        x = x[..., None]
+    require_features(x, num_features or 1)
+    return x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), x.shape[:-1]
+
+
+def located(error: BadValue, batch: Sequence[int], num_features: int | None) -> BadValue:
+    """Return an error about the result of :func:`as_rows` with its place in the original."""
+    return error.moved(
+        lambda place: [*map(int, np.unravel_index(place[0], batch)), *place[1 : 2 if num_features else 1]]
+    )
 
 
 def refuse_entries(x: Tensor, bad: Tensor, rule: str) -> None:
@@ -99,28 +115,6 @@ def concatenate(parts: Sequence[Tensor]) -> Tensor:
     if is_sparse(parts[0]):
         return torch.cat([part.to_sparse_coo() for part in parts]).to_sparse_csr()
     return torch.cat(list(parts))
-
-
-def center(x: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return ``x`` less each column's mean under the ``(rows, 1)`` float64 ``shares``, its transpose, and the means.
-
-    A sparse column is centred only if every row that counts stores it, so the matrix stays as sparse as it was.
-    """
-    columns = transpose(x)
-    means = multiply(columns, shares)[:, 0].to(x.dtype)
-    if not is_sparse(x):
-        rows = x - means
-        return rows, rows.T, means
-    counted = (shares > 0).double()
-    stored = multiply(with_entries(columns, torch.ones_like(columns.values())), counted)[:, 0]
-    means = means.where(stored == counted.sum(), 0)
-    rows = with_entries(x, x.values() - means[x.col_indices()])
-    return rows, with_entries(columns, columns.values() - _for_each_entry(columns, means)), means
-
-
-def transpose(x: Tensor) -> Tensor:
-    """Return the transpose of a matrix, in the same layout."""
-    return x.t().to_sparse_csr() if is_sparse(x) else x.T
 
 
 def multiply(x: Tensor, table: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The backends' passes as functions of any matrix, differentiable where they score."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any, cast
 
@@ -43,6 +43,25 @@ def moments(x: Tensor, shares: Shares, centers: Tensor | None = None) -> Tensor:
         centers = x.new_zeros(shares.num_classes, x.shape[1], dtype=torch.float64)
     x = x if x.dtype == torch.float32 else x.double()
     return _backend(x).moments(x.contiguous(), shares, centers.contiguous())
+
+
+def centred_moments(x: Tensor, shares: Shares) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the weight, mean and centred sum of squares of each class and column."""
+    centers = None
+    for _ in range(2):
+        weight, total, squares = moments(x, shares, centers).unbind()
+        offset = (total / weight).where(weight > 0, 0)
+        centers, scatter = offset if centers is None else centers + offset, (squares - offset * total).clamp_(min=0)
+        if (squares <= 1e3 * scatter).all():  # else over three digits cancelled, and it is done again about the mean
+            break
+    assert centers is not None
+    return weight, centers, scatter
+
+
+def softmax_loss(x: Tensor, num_classes: int) -> Callable[..., Any] | None:
+    """Return the CPU's one-pass logistic loss, if ``x`` is dense and the weights fit its cache."""
+    fits = x.is_cpu and not is_sparse(x) and 1 < num_classes <= 64 and x.shape[1] * max(num_classes, 16) <= 2**17
+    return cast(Any, _backend(x)).softmax_loss if fits else None
 
 
 def totals(x: Tensor | Rows, shares: Shares, width: int) -> Tensor:

@@ -35,14 +35,9 @@ class Classifier(Model):
             y: ``(rows,)`` classes, where -100 drops the row; or ``(rows, classes)`` booleans, those allowed.
             reduction: "none", "sum", or the "mean" over the rows that are kept.
         """
-        if reduction not in ("none", "sum", "mean"):
-            raise ValueError(f"expected reduction to be none, sum or mean, got {reduction!r}")
         x, y = self._tensor(x), self._tensor(y, "y")
         kept = kept_rows(x, y)
-        losses = row_losses(self(matrices.clear_rows(x, kept)), y)
-        if reduction == "none":
-            return losses
-        return losses.sum() / kept.sum().clamp(min=1) if reduction == "mean" else losses.sum()
+        return reduce_losses(row_losses(self(matrices.clear_rows(x, kept)), y), kept, reduction)
 
     def _ranking(self, x: ArrayLike) -> Tensor:
         """Return scores in the order of the posterior's."""
@@ -67,6 +62,15 @@ def row_losses(log_posterior: Tensor, y: Tensor) -> Tensor:
     y = as_integers(y, "y")
     require_labels(y, log_posterior.shape[-1], "y")
     return nn.functional.nll_loss(log_posterior, y, reduction="none", ignore_index=IGNORE)
+
+
+def reduce_losses(losses: Tensor, kept: Tensor, reduction: str) -> Tensor:
+    """Return each row's loss, their sum, or their mean over the rows that are ``kept``."""
+    if reduction not in ("none", "sum", "mean"):
+        raise ValueError(f"expected reduction to be none, sum or mean, got {reduction!r}")
+    if reduction == "none":
+        return losses
+    return losses.sum() / kept.sum().clamp(min=1) if reduction == "mean" else losses.sum()
 
 
 def row_weights(x: Tensor, y: Tensor, sample_weight: Tensor | None) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from gendisc_torch.chain import LinearChain, Packed, TagConstraints
 from gendisc_torch.chain.linear_chain import Reduction
 from gendisc_torch.chain.packed import Steps, values_of
+from gendisc_torch.checks import require_shape
 from gendisc_torch.kernels import BackendName
 
 
@@ -42,7 +43,12 @@ class CRF(nn.Module):
             nn.init.uniform_(parameter, -0.1, 0.1)
 
     def forward(
-        self, emissions: Steps, *, mask: Tensor | None = None, lengths: Tensor | None = None
+        self,
+        emissions: Steps,
+        *,
+        mask: Tensor | None = None,
+        lengths: Tensor | None = None,
+        moves: Tensor | None = None,
     ) -> LinearChain[Steps]:
         """Return the distribution over tag sequences.
 
@@ -50,11 +56,16 @@ class CRF(nn.Module):
             emissions: ``(batch, time, tags)`` scores, or ``Packed``.
             mask: ``(batch, time)``, 0 where there is no step.
             lengths: ``(batch,)``, instead of ``mask``.
+            moves: ``(batch, time, tags, tags)``, or packed ``(steps, tags, tags)``, added to the move into each step.
         """
-        if (shape := values_of(emissions).shape)[-1:] != (self.num_tags,):
+        shape: torch.Size = values_of(emissions).shape
+        if shape[-1:] != (self.num_tags,):
             raise ValueError(f"expected emissions with {self.num_tags} tags on the last axis, got shape {tuple(shape)}")
         scores: tuple[Tensor, Tensor, Tensor] = self.transitions, self.start_transitions, self.end_transitions
         transitions, start, end = scores if self.constraints is None else self.constraints.apply(*scores)
+        if moves is not None:
+            require_shape(moves, "moves", (*shape, self.num_tags))
+            transitions = transitions + (moves[None] if isinstance(emissions, Packed) else moves)[:, 1:]
         return LinearChain(
             emissions, transitions, start=start, end=end, mask=mask, lengths=lengths, backend=self.backend
         )

@@ -18,6 +18,7 @@ from gendisc_torch.fitting import FitReport, em, guesses
 from gendisc_torch.fitting.guesses import Guess
 from gendisc_torch.fitting.observations import Observations, common_stage
 from gendisc_torch.matrices import Shares
+from gendisc_torch.models.classifier import reduce_losses
 
 
 class GenerativeModel(em.Latent):
@@ -48,6 +49,10 @@ class GenerativeModel(em.Latent):
     def tables(self) -> dict[str, Frequencies]:
         """Return the distributions over labels."""
 
+    @abstractmethod
+    def _both_losses(self, *data: Any, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each example's -log p(labels | x) and -log p(x, labels), and whether it counts."""
+
     @property
     def fitted(self) -> bool:
         return all(table.fitted for table in self.estimates())
@@ -74,6 +79,19 @@ class GenerativeModel(em.Latent):
         """Return the number of free parameters: structural zeros and frozen parts are not among them."""
         emitted = 0 if self.emission.frozen else self.emission.count_parameters()
         return emitted + sum(table.count_parameters() for table in self.tables().values())
+
+    def hybrid_loss(self, x: Any, labels: Any, w: float, *, reduction: str = "mean", **options: Any) -> Tensor:
+        """Return (1 - w) * -log p(labels | x) + w * -log p(x, labels), for a model made trainable.
+
+        At ``w`` = 1 its minimum is the unsmoothed count, and at 0 that of the discriminative twin. The other arguments
+        are those of ``loss``. An example that allows every label adds w * -log p(x).
+        """
+        if not 0 <= w <= 1:
+            raise ValueError(f"expected w from 0 to 1, got {w}")
+        conditional, joint, kept = self._both_losses(x, labels, **options)
+        return reduce_losses(
+            joint if w == 1 else conditional if w == 0 else (1 - w) * conditional + w * joint, kept, reduction
+        )
 
     def aic(self, x: Any, **options: Any) -> float:
         """Return Akaike's criterion, 2 parameters - 2 log p(x), for data given as to ``fit``. Lower is better."""

@@ -6,14 +6,15 @@ from typing import Any, Generic, NamedTuple, Self
 from torch import Generator, Tensor
 
 from gendisc_torch import matrices
-from gendisc_torch.chain import LinearChain, Packed
-from gendisc_torch.chain.logspace import logsumexp, working_dtype
+from gendisc_torch.chain import LinearChain, Packed, TagConstraints
+from gendisc_torch.chain.logspace import finite, logsumexp, working_dtype
 from gendisc_torch.chain.packed import Steps, like, values_of
 from gendisc_torch.checks import require_shape
 from gendisc_torch.emissions import Emission
 from gendisc_torch.fitting import em
 from gendisc_torch.matrices import ArrayLike
 from gendisc_torch.models.baum_welch import MarkovModel
+from gendisc_torch.models.linear_crf import LinearCRF
 
 
 class Filtered(NamedTuple, Generic[Steps]):
@@ -143,6 +144,34 @@ class HMM(MarkovModel):
         data = self.observe(x, tags, mask=mask, lengths=lengths, sample_weight=sample_weight)
         self._fit(data, em.Options(n_init, max_iter, tol, seed, generator, warm_start), {})
         return self
+
+    def to_crf(self, **options: Any) -> LinearCRF:
+        """Return the CRF with the same posterior on complete ``x``. Other options are those of ``LinearCRF``.
+
+        Starts and moves of probability 0 become its constraints.
+        """
+        features, weight, bias = self.emission.log_linear()
+        start, transitions = self.start().detach(), self.transitions().detach()
+        possible = bool(start.isfinite().all() and transitions.isfinite().all())
+        constraints = None if possible else TagConstraints(transitions.isfinite(), start=start.isfinite())
+        twin = LinearCRF(
+            weight.shape[1],
+            len(weight),
+            constraints=constraints,
+            feature_map=features,
+            **{"backend": self.backend, **options},
+        )
+        scores = {"transitions": finite(transitions), "start_transitions": finite(start), "end_transitions": 0 * bias}
+        twin.adopt(weight, bias, self.emission).crf.load_state_dict(scores)
+        return twin
+
+    def _both_losses(
+        self, x: Steps, tags: Tensor | Packed, *, mask: Tensor | None = None, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        x, tags, mask = self._drop_steps(x, tags, mask, lengths)
+        posterior = self.chain(x, mask)
+        conditional = posterior.loss(tags, reduction="none")
+        return conditional, -posterior.score(tags), conditional.new_ones(len(conditional))
 
     def _unobserved(self, rows: int, length: int, state: Tensor | None) -> LinearChain[Tensor]:
         """Return the Markov chain alone."""

@@ -6,17 +6,20 @@ from typing import Any, Self
 import torch
 from torch import Generator, Tensor
 
+from gendisc_torch import matrices
 from gendisc_torch.chain.logspace import log_normalize, logsumexp, working_dtype
 from gendisc_torch.checks import require_weights
 from gendisc_torch.emissions import Bernoulli, Categorical, Emission, Gaussian, Multinomial, Statistics
+from gendisc_torch.emissions.estimates import require_possible
 from gendisc_torch.emissions.frequencies import Frequencies
 from gendisc_torch.emissions.gaussian import CovarianceKind
 from gendisc_torch.fitting import em
 from gendisc_torch.fitting.guesses import Guess
 from gendisc_torch.fitting.observations import Observations, observe
 from gendisc_torch.matrices import ArrayLike, Shares
-from gendisc_torch.models.classifier import Classifier
+from gendisc_torch.models.classifier import Classifier, kept_rows, row_losses
 from gendisc_torch.models.generative import GenerativeModel
+from gendisc_torch.models.logistic_regression import LogisticRegression
 
 
 class NaiveBayes(GenerativeModel, Classifier):
@@ -95,6 +98,14 @@ class NaiveBayes(GenerativeModel, Classifier):
         self._fit(self.observe(x, y, sample_weight=sample_weight), options, self.statistics)
         return self
 
+    def to_logistic_regression(self, **options: Any) -> LogisticRegression:
+        """Return the model with the same posterior on complete ``x``. Options are those of ``LogisticRegression``."""
+        features, weight, bias = self.emission.log_linear()
+        twin = LogisticRegression(weight.shape[1], len(weight), feature_map=features, **options)
+        return twin.adopt(
+            weight, bias + require_possible(self.prior().detach(), "priors", "every class needs a row"), self.emission
+        )
+
     def observe(
         self, x: ArrayLike, y: ArrayLike | None = None, *, sample_weight: ArrayLike | None = None
     ) -> Observations:
@@ -122,6 +133,12 @@ class NaiveBayes(GenerativeModel, Classifier):
 
     def log_likelihood(self, data: Observations) -> Tensor:
         return _weighted_sum((self._scores(data) + self.prior()).logsumexp(-1), data.weights)
+
+    def _both_losses(self, x: ArrayLike, y: ArrayLike) -> tuple[Tensor, Tensor, Tensor]:
+        x, y = self._tensor(x), self._tensor(y, "y")
+        kept = kept_rows(x, y)
+        joint = self.log_joint(matrices.clear_rows(x, kept))
+        return row_losses(log_normalize(joint), y), row_losses(joint, y), kept
 
     def _count_softly(self, data: Observations, weights: Tensor) -> Statistics:
         return {"prior": weights.sum(0), **self._emitted(data, weights)}

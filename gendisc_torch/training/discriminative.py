@@ -6,22 +6,35 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from gendisc_torch.models.generative import GenerativeModel
 from gendisc_torch.models.log_linear import LogLinearModel
+from gendisc_torch.training.batches import shuffled_batches
 from gendisc_torch.training.evaluating import EvaluatingModule
 
 
 class DiscriminativeModule(EvaluatingModule):
-    """Fits logistic regression or a feature CRF by Adam, minimising mean loss + penalty / N as ``fit`` does.
+    """Fits a model by Adam, minimising mean loss + penalty / N. For logistic regression and the CRF, so does ``fit``.
 
     Args:
-        model: The model.
+        model: One of those two; or a fitted naive Bayes or HMM, which is made trainable and has no penalty.
         lr: The first learning rate. It falls to zero over a run whose length is known.
         num_examples: N, the training rows or sequences over all ranks. By default it is read from the loader.
+        joint_weight: For naive Bayes or an HMM, the w of ``hybrid_loss``.
     """
 
-    def __init__(self, model: LogLinearModel, *, lr: float = 0.05, num_examples: int | None = None) -> None:
-        super().__init__(model)
-        self.lr, self.num_examples = lr, num_examples
+    def __init__(
+        self,
+        model: LogLinearModel | GenerativeModel,
+        *,
+        lr: float = 0.05,
+        num_examples: int | None = None,
+        joint_weight: float = 0.0,
+    ) -> None:
+        if joint_weight and not isinstance(model, GenerativeModel):
+            raise ValueError(f"joint_weight needs a model of p(x, y), and {type(model).__name__} is none")
+        super().__init__(model.make_trainable() if isinstance(model, GenerativeModel) else model)
+        self.lr, self.num_examples, self.joint_weight = lr, num_examples, joint_weight
+        self._class_totals: Tensor | None = None
         self.save_hyperparameters(ignore="model")
 
     def configure_optimizers(self) -> Any:
@@ -31,11 +44,26 @@ class DiscriminativeModule(EvaluatingModule):
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
+    def on_train_start(self) -> None:
+        """Count the classes in all the data, if their weights depend on that."""
+        if getattr(self.model, "class_weight", None) == "balanced":
+            batches = (
+                self._read(batch) for _, batch in shuffled_batches(self.trainer.train_dataloader, torch.Generator())
+            )
+            totals = [self.model.class_totals(batch.labels, batch.sample_weight) for batch in batches]
+            if not totals:
+                raise ValueError("a stream's classes cannot be counted beforehand: give class_weight as numbers")
+            self._class_totals = torch.stack(totals).sum(0).to(self.device)
+
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
-        batch = self._read(batch)
-        losses = self._losses(batch)
-        weighted = losses if batch.sample_weight is None else losses * batch.sample_weight
-        objective: Tensor = weighted.mean() + self.model.penalty() / (self.num_examples or self._count_examples())
+        model, batch, penalty = self.model, self._read(batch), 0.0
+        if isinstance(model, GenerativeModel):
+            losses = model.hybrid_loss(batch.x, batch.labels, self.joint_weight, reduction="none", **batch.options)
+        else:
+            losses, penalty = self._losses(batch), model.penalty() / (self.num_examples or self._count_examples())
+        if getattr(model, "class_weight", None) is not None:
+            losses = losses * model.label_weights(batch.labels, self._class_totals).to(losses.dtype)
+        objective: Tensor = (losses if batch.sample_weight is None else losses * batch.sample_weight).mean() + penalty
         self.log("train_objective", objective, prog_bar=True, batch_size=len(losses))
         return objective
 

@@ -7,6 +7,7 @@ import sklearn.linear_model
 import torch
 
 import gendisc_torch as gd
+from gendisc_torch.fitting import design, softmax
 
 
 def problem(classes):
@@ -101,3 +102,83 @@ def test_the_cap_is_not_convergence():
 def test_bad_data(x, y, weights, message):
     with pytest.raises(ValueError, match=message):
         gd.LogisticRegression(1, 2).fit(torch.tensor(x), torch.tensor(y), sample_weight=torch.tensor(weights))
+
+
+@pytest.mark.parametrize("class_weight", ["balanced", {0: 3.0}])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_class_and_sample_weights(device, classes, class_weight):
+    x, y, weights = torch.randn(90, 4).double(), (torch.rand(90) ** 2 * classes).long(), torch.rand(90).double()
+    theirs = sklearn.linear_model.LogisticRegression(class_weight=class_weight, tol=1e-10).fit(
+        x.numpy(), y.numpy(), weights.numpy()
+    )
+    ours = (
+        gd.LogisticRegression(4, classes, class_weight=class_weight)
+        .to(device)
+        .fit(x.numpy(), y.numpy(), sample_weight=weights.numpy())
+    )
+    np.testing.assert_allclose(ours.predict_proba(x.numpy()).detach().cpu(), theirs.predict_proba(x.numpy()), atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "width", "classes"), [(1, 1, 2), (33, 16, 2), (70, 17, 3), (2100, 47, 21), (9, 5, 70)]
+)
+def test_the_shortcuts_equal_autograd(monkeypatch, device, rows, width, classes, sparse, dtype):
+    monkeypatch.setattr(design, "_SMALL", 0)
+    x, y, weights = (
+        50 + torch.randn(rows, width, dtype=dtype),
+        torch.randint(classes, (rows,)),
+        torch.rand(rows).double(),
+    )
+    y[1::5], weights[1::5] = -100, 0
+    x, y, weights = x.to(device), y.to(device), weights.to(device)
+    model, inputs = (
+        gd.LogisticRegression(width, classes).to(device, dtype),
+        design.Design(x.to_sparse_csr() if sparse else x, 1, weights, center=True),
+    )
+    torch.nn.init.normal_(model.weight), torch.nn.init.normal_(model.bias)
+    loss = model.loss(x - inputs.mean, y, reduction="none").double() @ weights
+    for_weight, for_bias = torch.autograd.grad(loss, [model.weight, model.bias])
+    value, *gradients = softmax.shortcut(inputs, y, classes)(model.weight.detach().T.contiguous(), model.bias.detach())
+    tolerance = 1e-4 if dtype == torch.float32 else 1e-10
+    assert float(value) == pytest.approx(loss.item(), rel=tolerance)
+    torch.testing.assert_close(gradients, [for_weight.T, for_bias], atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("penalty", [{}, {"l2": 0.01}, {"l1": 1, "l2": 0}, {"l1": 0.1, "l2": 0.1}])
+@pytest.mark.parametrize("name", ["breast_cancer", "wine", "digits"])
+def test_raw_tables_reach_the_optimum(name, penalty):
+    """No single weight can lower the objective: its slope, in units of its column's spread, is zero."""
+    x, y = map(torch.tensor, getattr(sklearn.datasets, f"load_{name}")(return_X_y=True))
+    model = gd.LogisticRegression(x.shape[1], int(y.max()) + 1, **penalty).double().fit(x, y)
+    assert model.fit_report.converged
+    slope, for_bias = torch.autograd.grad(
+        model.loss(x, y, reduction="sum") + model.penalty(), [model.weight, model.bias]
+    )
+    slope = slope - for_bias[:, None] * x.mean(0)
+    slope = slope.where(model.weight != 0, (slope.abs() - model.l1).clamp(min=0))
+    assert max((slope / (1 + x.std(0))).abs().max(), for_bias.abs().max()) < 2e-3
+    assert bool((model.weight == 0).any()) >= ("l1" in penalty)
+
+
+def test_large_correlated_data_in_float32(device):
+    y = torch.arange(20_000) % 3
+    x = (torch.randn(20_000, 50) + 0.5 * torch.eye(50)[y]) @ (torch.randn(50, 50) / torch.arange(1, 51)[:, None]) + 10
+    single, double = (
+        gd.LogisticRegression(50, 3).to(device, kind).fit(x.to(device, kind), y.to(device))
+        for kind in (torch.float32, torch.float64)
+    )
+    assert single.fit_report.iterations < 60
+    assert single.fit_report.objective == pytest.approx(double.fit_report.objective, rel=1e-6)
+
+
+def test_warm_start():
+    x, y = sklearn.datasets.load_wine(return_X_y=True)
+    model = gd.LogisticRegression(13, 3).double()
+    cold = model.fit(x, y).fit_report
+    warm = model.fit(x, y, warm_start=True).fit_report
+    assert warm.history[0] == pytest.approx(cold.objective) and warm.iterations < 4
+    torch.nn.init.normal_(model.weight, std=100)
+    assert model.fit(x, y, warm_start=True).fit_report.objective == pytest.approx(cold.objective)
+    assert model.fit(x, y).fit_report.history == cold.history

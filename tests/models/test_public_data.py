@@ -1,48 +1,51 @@
-"""The generative models on public data, against the figures that their peers reach."""
-
-import csv
-import gzip
+"""The models on public data, against the figures that their peers reach."""
 
 import numpy as np
 import pytest
 import torch
-from sklearn.feature_extraction.text import CountVectorizer
 
 import gendisc_torch as gd
 from gendisc_torch.emissions import Categorical, Gaussian, Multinomial, Poisson
+from gendisc_torch.interop.crfsuite import CRF
+from scripts.benchmarks import corpora
 
 
 def accuracy(model, train, test):
     return (model.fit(*train).predict(test[0]).numpy() == test[1]).mean()
 
 
-def counted(train, test):
-    """Turn two lists of (label, text) into word counts and class numbers."""
-    words, names = CountVectorizer().fit(text for _, text in train), sorted({label for label, _ in train})
-    return [
-        (words.transform(text for _, text in rows), [names.index(label) for label, _ in rows]) for rows in (train, test)
-    ]
-
-
-@pytest.fixture(scope="module")
-def banking(shared_data):
-    with (
-        gzip.open(shared_data("banking77/train.csv.gz"), "rt", encoding="utf-8", newline="") as train,
-        open(shared_data("banking77/test.csv"), encoding="utf-8", newline="") as test,
-    ):
-        return counted(*([(row["category"], row["text"]) for row in csv.DictReader(file)] for file in (train, test)))
-
-
 def test_sms(shared_data):
-    with gzip.open(shared_data("sms_spam/SMSSpamCollection.gz"), "rt", encoding="utf-8") as file:
-        rows = [line.split("\t", 1) for line in file]
-    split = counted([row for number, row in enumerate(rows) if number % 5 != 4], rows[4::5])
+    shared_data("sms_spam")
+    split = corpora.sms()
     assert accuracy(gd.MultinomialNB(7706, 2), *split) == pytest.approx(0.9847, abs=5e-5)
     assert accuracy(gd.BernoulliNB(7706, 2), *split) == pytest.approx(0.9749, abs=5e-5)
+    assert accuracy(gd.LogisticRegression(7706, 2), *split) == pytest.approx(0.9758, abs=5e-5)
 
 
-def test_banking(banking):
-    assert accuracy(gd.MultinomialNB(2320, 77), *banking) == pytest.approx(0.7958, abs=5e-5)
+def test_banking(shared_data):
+    shared_data("banking77")
+    split = corpora.banking()
+    assert accuracy(gd.MultinomialNB(2320, 77), *split) == pytest.approx(0.7958, abs=5e-5)
+    assert accuracy(gd.LogisticRegression(2320, 77), *split) > 0.8896 - 0.002
+
+
+def crfsuite_recipe(read):
+    (x, y), (test_x, test_y) = read("train"), read("test")
+    return CRF(c1=0.1, c2=0.1, max_iterations=100, all_possible_transitions=True).fit(x, y).predict(test_x), test_y
+
+
+def test_parts_of_speech(shared_data):
+    shared_data("ud_english_ewt")
+    assert np.equal(*map(np.concatenate, crfsuite_recipe(corpora.english))).mean() > 0.9452 - 0.002
+
+
+def test_chunks(shared_data):
+    shared_data("conll2000")
+    found, gold = (
+        {(n, span) for n, row in enumerate(rows) for span in gd.find_spans(row)}
+        for rows in crfsuite_recipe(corpora.chunks)
+    )
+    assert 2 * len(found & gold) / (len(found) + len(gold)) > 0.9289 - 0.002
 
 
 @pytest.mark.parametrize(

@@ -103,3 +103,24 @@ def test_configs_run_as_shipped(tmp_path, monkeypatch, name, least):
     run("test", "--ckpt_path", str(next(tmp_path.rglob("*.ckpt"))))
     header, row = (tmp_path / "lightning_logs/version_1/metrics.csv").read_text().split()
     assert float(dict(zip(header.split(","), row.split(","), strict=True))["test_accuracy"]) > least
+
+
+def test_class_weights_in_minibatches(trainer):
+    (x, y), _ = data_for("logistic_regression")
+    y = y.where((y != 0) | (torch.rand(len(y)) < 0.3), 1)
+    expected, model = (gd.LogisticRegression(4, 3, l2=10, class_weight="balanced") for _ in range(2))
+    loader = DataLoader(TensorDataset(x, y), 50, shuffle=True)
+    trainer(max_epochs=80, enable_checkpointing=False).fit(gd.training.DiscriminativeModule(model), loader)
+    torch.testing.assert_close(model.cpu().predict_proba(x), expected.fit(x, y).predict_proba(x), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["naive_bayes", "hmm"])
+def test_a_counted_model_trains_on_the_hybrid_loss(trainer, name):
+    batch, options = data_for(name)
+    model = MODELS[name]().fit(*batch[:2], **options)
+    before, module = (
+        model.hybrid_loss(*batch[:2], 0.05, **options),
+        gd.training.DiscriminativeModule(model, joint_weight=0.05),
+    )
+    trainer(max_epochs=20, enable_checkpointing=False).fit(module, DataLoader(TensorDataset(*batch), 250))
+    assert model.cpu().hybrid_loss(*batch[:2], 0.05, **options) < before

@@ -18,6 +18,9 @@ FIRST = -1
 DROPPED = -2
 """In ``Messages.previous``: the step is masked, or labelled ``IGNORE``."""
 
+BY_OFFSET = -1
+"""As ``Scores.matrices_per_row``: packed rows have a matrix for each step, so a row's begin at its offset."""
+
 CEILING = 16.0
 """A cap on shifted scores, whose maximum is 0 but for rounding. Only scores beyond 1e8 reach it."""
 
@@ -38,7 +41,7 @@ class Scores(NamedTuple):
     """A batch of chains. The tensors are contiguous, and the scores all float32 or all float64."""
 
     emissions: Tensor  # (*steps, tags)
-    transitions: Tensor  # (tags, tags), (batch, tags, tags) or (batch or 1, time - 1, tags, tags)
+    transitions: Tensor  # (tags, tags), (batch, tags, tags), (batch or 1, time - 1, tags, tags) or (1, steps - 1, ...)
     start: Tensor  # (tags,) or (batch, tags)
     end: Tensor  # likewise
     mask: Tensor | None  # steps, boolean
@@ -63,6 +66,8 @@ class Scores(NamedTuple):
     @property
     def matrices_per_row(self) -> int:
         """How many transition matrices lie between one row's and the next's: 0 if rows share them."""
+        if self.per_step and self.offsets is not None:
+            return BY_OFFSET
         if self.transitions.dim() == 2 or self.transitions.shape[0] == 1:
             return 0
         return self.transitions.shape[1] if self.per_step else 1

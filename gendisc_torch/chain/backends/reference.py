@@ -57,7 +57,11 @@ def expect(
     marginals = _steps(scores, (marginals * _row_weights(messages, weights)[:, None, None]).where(kept, 0))
     if counts == "none":
         return marginals, marginals.new_empty(0)
-    moves = pair_marginals(scores, messages, tags, weights).sum(1)
+    moves = pair_marginals(scores, messages, tags, weights)
+    if scores.offsets is None:
+        moves = moves.sum(1)
+    else:
+        moves = moves.new_zeros(scores.num_rows, *moves.shape[2:]).index_add(0, owners(scores)[1:], moves[0])
     table = torch.cat([moves, torch.stack(boundaries(scores, messages, marginals), 1)], 1)
     return marginals, table if counts == "row" else table.sum(0)
 
@@ -65,21 +69,34 @@ def expect(
 def pair_marginals(scores: Scores, messages: Messages, tags: Tensor | None, weights: Tensor | None) -> Tensor:
     """Return ``(batch, time - 1, tags, tags)`` expected less observed moves into each step but the first.
 
+    Packed rows are taken as one, ``(1, steps - 1, tags, tags)``, with zeros where one ends and the next begins.
     p(y[t - 1] = i, y[t] = j) is proportional to alpha[t - 1, i] transition[i, j] emission[t, j] beta[t, j].
     """
-    previous = _grid(scores, messages.previous, DROPPED)[:, 1:].long()
-    moved, before = (previous >= 0)[..., None], previous.clamp(min=0)
-    filtered, future = _grid(scores, messages.filtered), _grid(scores, messages.future)[:, 1:]
+    previous, weights, moves = messages.previous.long(), _row_weights(messages, weights)[:, None], scores.transitions
+    filtered, future, emissions = messages.filtered, messages.future, scores.emissions - messages.shift[..., None]
+    if scores.offsets is not None:
+        rows = owners(scores)
+        previous, weights = (
+            (previous + scores.offsets[rows]).where(previous >= 0, FIRST)[None],
+            weights[rows[1:], 0][None],
+        )
+        filtered, future, emissions, tags = (
+            filtered[None],
+            future[None],
+            emissions[None],
+            None if tags is None else tags[None],
+        )
+        moves = moves[rows[1:]][None] if moves.dim() == 3 else moves
+    moved, before, future = (previous[:, 1:] >= 0)[..., None], previous[:, 1:].clamp(min=0), future[:, 1:]
     normalizer = finite(logsumexp((filtered[:, 1:] + future).where(moved, 0), -1))[..., None]
-    source = filtered.take_along_dim(before[..., None], 1)
-    target = _grid(scores, scores.emissions - messages.shift[..., None])[:, 1:] + (future - normalizer)
-    moves = scores.transitions if scores.per_step else _moves(scores)
+    source, target = filtered.take_along_dim(before[..., None], 1), emissions[:, 1:] + (future - normalizer)
+    moves = moves[:, None] if moves.dim() == 3 else moves
     pairs = (source[..., None] + moves).add_(target[:, :, None]).masked_fill_(~moved[..., None], 0).exp_()
-    weights = _row_weights(messages, weights)[:, None, None].where(moved, 0)
+    weights = weights[..., None].where(moved, 0)
     pairs = pairs.flatten(2) * weights
     if tags is not None:
-        tags = _grid(scores, tags).clamp(0, scores.num_tags - 1)
-        pairs = pairs.scatter_add(2, (tags.gather(1, before) * scores.num_tags + tags[:, 1:])[..., None], -weights)
+        tags = tags.clamp(0, scores.num_tags - 1)
+        pairs.scatter_add_(2, (tags.gather(1, before) * scores.num_tags + tags[:, 1:])[..., None], -weights)
     return torch.unflatten(pairs, 2, (scores.num_tags, scores.num_tags))
 
 
@@ -205,7 +222,15 @@ def _moves(scores: Scores, previous: Tensor | None = None) -> Tensor:
     if not scores.per_step:
         return scores.transitions.reshape(-1, 1, scores.num_tags, scores.num_tags)
     moves = pad(scores.transitions, (0, 0, 0, 0, 1, 0))
+    if scores.offsets is not None:
+        moves = _grid(scores, moves[0, : scores.steps[0]])
     return moves if previous is None else moves.where((previous >= 0)[..., None, None], 0)
+
+
+def owners(scores: Scores) -> Tensor:
+    """Return the row of each packed step."""
+    assert scores.offsets is not None
+    return torch.repeat_interleave(scores.offsets.diff(), output_size=scores.steps[0])
 
 
 def _by_time(moves: Tensor, previous: Tensor) -> Sequence[Tensor]:

@@ -12,16 +12,15 @@ import numpy as np
 
 from gendisc_torch.chain.backends.interface import DROPPED, FIRST
 from gendisc_torch.chain.backends.numba_cpu.chains import (
-    GROUP,
     Chains,
     Lattice,
     fill_panel,
     matrix_into,
     padded_width,
-    sum_product,
 )
 from gendisc_torch.kernels.elementary import exp
 from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
+from gendisc_torch.kernels.products import GROUP, sum_product
 from gendisc_torch.kernels.simd import (
     LANES,
     first_lane,

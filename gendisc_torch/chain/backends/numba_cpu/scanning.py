@@ -11,21 +11,19 @@ import numpy as np
 
 from gendisc_torch.chain.backends.interface import CEILING, DROPPED, FIRST
 from gendisc_torch.chain.backends.numba_cpu.chains import (
-    GROUP,
     Chains,
     Lattice,
     fill_panel,
     finite,
     is_kept,
     matrix_into,
-    max_product,
     own_row,
     padded_width,
     poisoned,
-    sum_product,
 )
 from gendisc_torch.kernels.elementary import exp, log
 from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
+from gendisc_torch.kernels.products import GROUP, max_product, sum_product
 from gendisc_torch.kernels.simd import (
     LANES,
     Vector,

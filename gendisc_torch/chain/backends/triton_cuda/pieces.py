@@ -11,6 +11,7 @@ INF = tl.constexpr(float("inf"))
 IGNORE = tl.constexpr(checks.IGNORE)
 FIRST = tl.constexpr(interface.FIRST)
 DROPPED = tl.constexpr(interface.DROPPED)
+BY_OFFSET = tl.constexpr(interface.BY_OFFSET)
 CEILING = tl.constexpr(interface.CEILING)
 
 
@@ -46,6 +47,12 @@ def extent(offsets: Pointer, row: Block, width: Size) -> tuple[Block, Block]:
 def num_steps(offsets: Pointer, num_rows: Size, width: Size) -> Block:
     """Return the steps in all rows, as int64."""
     return tl.cast(num_rows, tl.int64) * width if offsets is None else tl.load(offsets + num_rows)
+
+
+@triton.jit
+def first_matrix(row: Block, first: Block, matrices_per_row: Size, num_tags: Size) -> Block:
+    """Return where the transitions of a row begin, given its first step."""
+    return tl.where(matrices_per_row == BY_OFFSET, first, row * matrices_per_row) * num_tags * num_tags
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from gendisc_torch.chain.backends.triton_cuda.pieces import (
     INF,
     extent,
     finite,
+    first_matrix,
     load_step,
     load_tile,
     matrix_into,
@@ -123,7 +124,7 @@ def scan_kernel(
     real = lanes < num_tags
     start += row * start_stride
     end += row * end_stride
-    moves = tl.where(forward, transitions, transposed) + row * matrices_per_row * num_tags * num_tags
+    moves = tl.where(forward, transitions, transposed) + first_matrix(row, first, matrices_per_row, num_tags)
     messages = lattice + tl.program_id(1) * num_steps(offsets, tl.num_programs(0), width) * num_tags
     if RESIDENT:
         tile = poisoned(load_tile(moves, lanes, lanes, num_tags))

@@ -11,6 +11,7 @@ from gendisc_torch.chain.backends.triton_cuda.pieces import (
     IGNORE,
     INF,
     extent,
+    first_matrix,
     load_step,
     matrix_into,
     num_steps,
@@ -67,7 +68,7 @@ def trace_kernel(
     first, length = extent(offsets, row, width)
     out = path * num_steps(offsets, num_rows, width) + first
     lanes = tl.arange(0, BLOCK)
-    transitions += row * matrices_per_row * num_tags * num_tags
+    transitions += first_matrix(row, first, matrices_per_row, num_tags)
     possible = tl.abs(tl.load(value + row)) < INF
     later, tag = tl.full([], -1, tl.int32), tl.zeros([], tl.int32)
     belief, link = _fetch(filtered, previous, first + length - 1, possible & (length > 0), lanes, num_tags)
@@ -116,7 +117,7 @@ def search_kernel(
     row = tl.program_id(0).to(tl.int64)
     first, length = extent(offsets, row, width)
     lanes, slots = tl.arange(0, BLOCK), tl.arange(0, BEAM)
-    transitions += row * matrices_per_row * num_tags * num_tags
+    transitions += first_matrix(row, first, matrices_per_row, num_tags)
     possible = tl.abs(tl.load(value + row)) < INF
     regret = tl.where(slots == 0, 0.0, INF).to(tl.float64)
     heads, order, later = tl.zeros([BEAM], tl.int32), slots, tl.full([], -1, tl.int32)

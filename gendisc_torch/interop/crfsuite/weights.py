@@ -1,0 +1,64 @@
+"""CRFsuite's model: weights for some pairs of an attribute or a label with a label, and no start, end or bias."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gendisc_torch import matrices
+from gendisc_torch.chain import LinearChain, Packed
+from gendisc_torch.fitting import FitReport, lbfgs
+from gendisc_torch.fitting.design import Design
+from gendisc_torch.fitting.linear_objective import LinearObjective
+from gendisc_torch.matrices import Rows, Shares
+
+
+class Selection(NamedTuple):
+    """Which pairs get a weight: those seen, or all, unless they are seen less than ``min_freq``."""
+
+    min_freq: float
+    all_states: bool
+    all_transitions: bool
+
+    def keep(self, frequencies: Tensor, everything: bool) -> Tensor:
+        return (frequencies >= self.min_freq) & ((frequencies > 0) | everything)
+
+
+def device_for(steps: int) -> torch.device:
+    """Return the GPU if there is one, and enough work to repay the trip."""
+    return torch.device("cuda" if steps >= 2000 and torch.cuda.is_available() else "cpu")
+
+
+def train(
+    x: Any, tags: Packed, num_tags: int, selection: Selection, c1: float, c2: float, options: lbfgs.Options
+) -> tuple[Tensor, Tensor, FitReport]:
+    """Minimise the summed loss + c1 |w|_1 + c2 |w|^2. Return ``(attributes, tags)`` and ``(tags, tags)`` weights."""
+    tags = tags.to(device := device_for(x.shape[0]))
+    rows, gold = matrices.as_tensor(x, device), tags.values
+    # CRFsuite sums the values themselves, and so loses a pair whose values are negative.
+    states = matrices.totals(matrices.with_entries(rows, rows.values().abs()), Shares(gold, None, num_tags), x.shape[1])
+    moves = (gold.roll(1) * num_tags + gold).index_fill_(0, tags.offsets[:-1][tags.lengths > 0], -1)
+    moves = Shares(moves, None, num_tags**2).totals().view(num_tags, num_tags)
+    no_bias = torch.empty(0, dtype=torch.bool, device=device)
+    support = [selection.keep(states, selection.all_states), no_bias, selection.keep(moves, selection.all_transitions)]
+
+    def loss(scores: Tensor, others: Sequence[Tensor]) -> Tensor:
+        return LinearChain(tags.with_values(scores), others[0]).loss(tags, reduction="none").sum(dtype=torch.float64)
+
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        design = Design(rows, num_tags, torch.ones_like(gold, dtype=torch.float64), center=False)
+        start = [torch.zeros_like(part) for part in support]
+        objective = LinearObjective(design, loss, start, 2 * c2, support)
+        (weight, _, transitions), report = objective.solve(c1, options)
+    return weight.T.cpu(), transitions.cpu(), report
+
+
+def make_chain(x: Sequence[Any], lengths: list[int], states: Tensor, transitions: Tensor) -> LinearChain[Packed]:
+    """Return the distribution over labels, in float64, from the values, columns and offsets of ``to_rows``."""
+    (values, columns, offsets), device = x, device_for(sum(lengths))
+    rows = Rows(*(torch.from_numpy(part).to(device) for part in (offsets, columns.clip(0), values * (columns >= 0))))
+    table = states.T if len(states) else states.new_zeros(len(transitions), 1)
+    return LinearChain(
+        Packed(matrices.log_product(rows, table.to(device), torch.float64), lengths), transitions.to(device)
+    )

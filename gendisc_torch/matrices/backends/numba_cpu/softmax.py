@@ -1,0 +1,121 @@
+"""Logistic regression's loss and gradient in one pass over a dense matrix.
+
+A BLAS would read the matrix twice, and is slow when there are only a few classes. Here a block of rows is centred,
+scored, and added to the gradient while it is in cache.
+"""
+
+from math import inf
+
+import numpy as np
+
+from gendisc_torch.kernels.elementary import exp, log
+from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
+from gendisc_torch.kernels.products import GROUP, sum_product
+from gendisc_torch.kernels.simd import LANES, full, largest, load, load_scores, maximum, prefetch, store, total
+
+_ROWS = 32
+
+
+@inline
+def _score(tile: Array, count: int, width: int, panel: Array, scores: Array) -> None:
+    """Fill ``scores`` with ``tile @ panel``. A panel of one row holds the weights of the second of two classes."""
+    if len(panel) == 1:
+        for row in range(count):
+            sums = full(tile, 0.0)
+            for block in range(0, width, LANES):
+                sums = sums + load(tile, (row, block)) * load(panel, (0, block))
+            store(scores, (row, 0), 0.0)
+            scores[row, 1] = total(sums)
+        return
+    for row in range(0, count, GROUP):
+        for block in range(0, panel.shape[1], LANES):
+            products = sum_product(tile, row, panel, block, width)
+            for k in range(GROUP):
+                store(scores, (row + k, block), products[k])
+
+
+@inline
+def _errors(scores: Array, bias: Array, label: int, weight: float) -> tuple[float, float]:
+    """Turn a row's scores into weight * (softmax - indicator). Return its label's shortfall, and the sum of exp."""
+    peaks, sums = full(scores, -inf), full(np.float64, 0.0)
+    for block in range(0, len(bias), LANES):
+        store(scores, (block,), load(scores, (block,)) + load_scores(bias, (block,)))
+        peaks = maximum(load(scores, (block,)), peaks)
+    peak = largest(peaks)
+    shortfall = np.float64(peak) - scores[label]
+    for block in range(0, len(bias), LANES):
+        store(scores, (block,), exp(load(scores, (block,)) - peak))
+        sums = sums + load(scores, (block,))
+    mass, own = total(sums), scores[label]
+    for block in range(0, len(bias), LANES):
+        store(scores, (block,), load(scores, (block,)) * (weight / mass))
+    scores[label] = (own - mass) * (weight / mass)
+    return shortfall, mass
+
+
+@parallel
+def _part(
+    part: int,
+    worker: int,
+    x: Array,
+    mean: Array,
+    labels: Array,
+    weights: Array,
+    panel: Array,
+    bias: Array,
+    tiles: Array,
+    errors: Array,
+    sums: Array,
+) -> None:
+    """Sum a run of rows. The tile's column after the features is 1, so the gradient's is that of the bias."""
+    (rows, width), num_classes, tile, scores = x.shape, len(bias), tiles[worker], errors[worker]
+    gradient, masses, shares = sums[part, :-3], sums[part, -3], sums[part, -2]
+    stop, loss, logs = (part + 1) * rows // len(sums), 0.0, full(np.float64, 0.0)
+    for first in range(max(part * rows // len(sums), 0), stop, _ROWS):
+        count = min(_ROWS, stop - first)
+        for row in range(count):
+            for block in range(0, width, LANES):
+                store(tile, (row, block), load_scores(x, (first + row, block)) - load(mean, (block,)))
+            store(tile, (row, width), 1.0)
+        _score(tile, count, width, panel, scores)
+        for row in range(count):
+            shares[row] = weights[first + row]
+            shortfall, masses[row] = _errors(scores[row], bias, max(labels[first + row], 0), shares[row])
+            loss += shares[row] * shortfall
+        for row in range(0, count, LANES):
+            logs = logs + log(load(masses, (row,))) * maximum(load_scores(shares[:count], (row,)), 0.0)
+        for block in range(0, width + 1, LANES):
+            for row in range(_ROWS):  # the next rows arrive while these are summed
+                prefetch(x, (first + _ROWS, block * _ROWS + row * LANES))
+            for label in range(0, num_classes, GROUP):
+                products = sum_product(scores.T, label, tile, block, count)
+                for k in range(GROUP):
+                    store(gradient, (label + k, block), load(gradient, (label + k, block)) + products[k])
+    sums[part, -1, 0] = loss + total(logs)
+
+
+@kernel
+def softmax_kernel(
+    x: Array, mean: Array, labels: Array, weights: Array, weight: Array, bias: Array, gradient: Array, threads: int
+) -> float:
+    """Fill the ``(features + 1, scores)`` gradient, and return the loss. One score stands for two classes."""
+    (width, num_scores), num_classes = weight.shape, max(len(bias), 2)
+    skipped, padded, stride = num_classes - num_scores, -(-num_classes // LANES) * LANES, (width // LANES + 2) * LANES
+    panel = scratch(x, (1, stride) if skipped else (width + 1, padded))
+    biases, means = scratch(x, (num_classes,)), scratch(x, (stride,))
+    for column in range(width):
+        means[column] = mean[column]
+        for k in range(num_scores):
+            panel[(0, column) if skipped else (column, k)] = weight[column, k]
+    for k in range(num_scores):
+        biases[skipped + k] = bias[k]
+    workers = count_workers(threads, len(x) * (60 + width * padded // 16))
+    sums = scratch(weights, (workers, padded + 3, stride))
+    tiles, errors = scratch(x, (workers, _ROWS, stride)), scratch(x, (workers, _ROWS, padded))
+    _part(workers, workers, (x, means, labels, weights, panel, biases, tiles, errors, sums))
+    for column, k in np.ndindex(width + 1, num_scores):
+        summed = 0.0
+        for part in range(workers):
+            summed += sums[part, skipped + k, column]
+        gradient[column, k] = summed
+    return sums[:, -1, 0].sum()
