@@ -16,7 +16,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 benchmark: .venv/.benchmark
-	$(BIN)/python scripts/benchmarks/chain.py
+	for name in chain naive_bayes hmm discriminative; do $(BIN)/python scripts/benchmarks/$$name.py || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

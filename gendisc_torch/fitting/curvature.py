@@ -29,13 +29,14 @@ def correlations_due(design: Design, iteration: int) -> bool:
     return iteration == _PATIENCE and not matrices.is_sparse(design.x) and 1 < design.x.shape[1] <= _MOST_CORRELATED
 
 
-def correlations(design: Design) -> Tensor:
-    """Return the cosines between the columns of a dense matrix, from a sample of its rows."""
+def correlations(design: Design) -> Tensor | None:
+    """Return the cosines between the columns of a dense matrix from a sample of its rows, or None if they are noise."""
     x, size = design.x, max(8192, 64 * design.x.shape[1])
     chosen = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:size].to(x.device)
     sample: Tensor = (x[chosen] - design.mean) * (design.weights[chosen, None] / design.total).sqrt().to(x.dtype)
     sample = (sample / sample.norm(dim=0)).nan_to_num_(0, 0, 0)
-    return (sample.T @ sample).double()
+    cosines = (sample.T @ sample).double().fill_diagonal_(0)
+    return cosines if cosines.square().mean() > 2 / len(sample) or len(sample) == len(x) else None
 
 
 def shared_block(cosines: Tensor, curvature: Tensor, l2: float) -> Tensor:

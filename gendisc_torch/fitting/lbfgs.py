@@ -13,10 +13,12 @@ from torch import Tensor
 
 from gendisc_torch.fitting.report import FitReport
 
-_TRIALS = 30  # of ever shorter steps, before the line search gives up
+_TRIALS = 30  # before the line search gives up
 
 
 class Objective(Protocol):
+    diagonal: Tensor  # a rough inverse of the Hessian's diagonal
+
     def __call__(self, point: Tensor) -> tuple[float, Tensor]:
         """Return the smooth part's value and gradient."""
 
@@ -84,19 +86,24 @@ def minimize(objective: Objective, point: Tensor, l1: Tensor | None, options: Op
 
     value, gradient = evaluate(point)
     # A start that is too sure of itself lies where the loss is all but straight, and is best drawn in towards zero.
-    while point.any() and (halved := evaluate(point / 2))[0] < value:
-        point, (value, gradient) = point / 2, halved
+    for share in [0.5] * 20 + [0.0] if point.any() else []:
+        if (nearer := evaluate(point * share))[0] >= value:
+            break
+        point, (value, gradient) = point * share, nearer
     if not math.isfinite(value):
         raise ValueError(f"the objective is {value} at the start: some label is impossible, or some value too large")
-    values, history = [value], _History(point, options.memory)
+    values, history, stuck = [value], _History(point, options.memory), False
     while True:
-        objective.adapt(len(values) - 1, point, value)
-        if l1 is None:
-            slope, direction = gradient, history.direction(gradient, objective.precondition)
-        else:  # a weight at zero moves only downhill, and only if the penalty lets it
+        slope, at_zero = gradient, None
+        if l1 is not None:  # a weight at zero moves only downhill, and only if the penalty lets it
             at_zero = (point == 0) & (l1 > 0)
             slope = (gradient + l1 * point.sign()).where(~at_zero, gradient - gradient.clamp(-l1, l1))
+        if stuck:  # this direction is sure to descend
+            direction = -slope * objective.diagonal
+        else:
+            objective.adapt(len(values) - 1, point, value)
             direction = history.direction(slope, objective.precondition)
+        if at_zero is not None:
             direction = direction.masked_fill_(at_zero & (direction * slope >= 0), 0)
         promise, size = -float(slope @ direction), max(abs(value), 1)
         window = min(options.window, max(1, len(values) // 4))
@@ -105,29 +112,42 @@ def minimize(objective: Objective, point: Tensor, l1: Tensor | None, options: Op
         if len(values) > options.max_iter:
             return stop(False, f"max_iter={options.max_iter} was reached")
 
-        length, found, noise = 1.0, None, 0.05 * torch.finfo(point.dtype).eps * size
-        for _ in range(_TRIALS):
-            if not length * promise > noise:
-                break
-            trial = point.add(direction, alpha=length)
-            if l1 is not None:  # no weight crosses zero in one step
-                trial = trial.masked_fill_((trial * point < 0) & (l1 > 0), 0)
-            trial_value, trial_gradient = evaluate(trial)
-            if trial_value < value - 1e-4 * length * promise:
-                found = trial
-                break
-            # The lowest point of the parabola through both values, within reason.
-            shrink = length * promise / (2 * (trial_value - value + length * promise))
-            length *= min(0.5, shrink) if shrink > 0.1 else 0.1
+        noise = 0.05 * torch.finfo(point.dtype).eps * size
+        found = _search(evaluate, point, value, direction, promise, noise, l1)
         if found is None:
-            if history.count == 0 or 0 <= promise <= 100 * noise:
+            if stuck or (l1 is None and 0 <= promise <= 100 * noise):
                 return stop(math.isfinite(promise), "no step lowers the objective at this precision")
-            history.count = 0
+            history.count, stuck = 0, True
             continue
 
-        step, change = found - point, trial_gradient - gradient
+        step, change = found[0] - point, found[2] - gradient
         history.add(step, change if l1 is None else change.masked_fill_(step == 0, 0))
-        point, value, gradient = found, trial_value, trial_gradient
+        (point, value, gradient), stuck = found, False
         values.append(value)
         if options.callback is not None:
             options.callback(value)
+
+
+def _search(
+    evaluate: Callable[[Tensor], tuple[float, Tensor]],
+    point: Tensor,
+    value: float,
+    direction: Tensor,
+    promise: float,
+    noise: float,
+    l1: Tensor | None,
+) -> tuple[Tensor, float, Tensor] | None:
+    """Return the first of ever shorter steps that keeps a little of its ``promise``, with its value and gradient."""
+    length = 1.0
+    for _ in range(_TRIALS):
+        if not length * promise > noise:
+            break
+        trial = point.add(direction, alpha=length)
+        if l1 is not None:  # no weight crosses zero in one step
+            trial = trial.masked_fill_((trial * point < 0) & (l1 > 0), 0)
+        reached, gradient = evaluate(trial)
+        if reached < value - 1e-4 * length * promise * (l1 is None):  # a step cut short at zero may keep any less
+            return trial, reached, gradient
+        shrink = length * promise / (2 * (reached - value + length * promise))  # to the low point of a parabola
+        length *= min(0.5, shrink) if shrink > 0.1 else 0.1
+    return None

@@ -78,7 +78,7 @@ class LinearObjective:
 
     def adapt(self, iteration: int, point: Tensor, value: float) -> None:
         design, scores = self.design, self.shapes[0][1]
-        variance = min(0.25, max(value / design.total / max(scores, 2), 1e-30))
+        variance = min(0.25, min(max(value / design.total, 1e-30), 1) / max(scores, 2))
         if curvature.correlations_due(design, iteration):
             self.cosines, self.variance = curvature.correlations(design), 0.0
         if not 0.5 < self.variance / variance < 2:

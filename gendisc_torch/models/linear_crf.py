@@ -76,13 +76,14 @@ class LinearCRF(LogLinearModel, Tagger):
         mask: Tensor | None = None,
         lengths: Tensor | None = None,
         max_iter: int = 1000,
-        tol: float = 1e-7,
+        tol: float | None = None,
         warm_start: bool = False,
         callback: Callable[[float], object] | None = None,
     ) -> Self:
         """Minimise the summed loss plus the penalty; ``LogisticRegression.fit`` describes the last four options.
 
         ``tags`` are ``(batch, time)``, where -100 drops a step, or ``(batch, time, tags)`` booleans, those allowed.
+        In float32, ``tol`` is 1e-6 by default.
         """
         x, gold, mask = self._drop_steps(x, tags, mask, lengths)
         rows: Tensor = step_rows(x)
@@ -120,6 +121,7 @@ class LinearCRF(LogLinearModel, Tagger):
         # The scores of moves have no bias of their own, so with them the columns cannot be centred.
         weights = torch.ones(features.shape[0], dtype=torch.float64, device=features.device)
         design = Design(features, count if plain else count + count**2, weights, center=plain)
+        tol = (1e-9 if design.x.dtype == torch.float64 else 1e-6) if tol is None else tol
         self._fit(design, loss, lbfgs.Options(max_iter, tol, callback), warm_start)
         return self
 

@@ -93,7 +93,7 @@ class LogisticRegression(LogLinearModel, Classifier):
             raise ValueError("there is no labelled row of positive weight to fit")
         features = self._checked_features(x if weights.all() else matrices.clear_rows(x, weights > 0))
         if features.shape[0] != len(y):
-            raise ValueError(f"expected x with one row for each label, got shape {tuple(x.shape)}")
+            raise ValueError(f"expected x of shape {(len(y), x.shape[-1])}, got {tuple(x.shape)}")
 
         def loss(scores: Tensor, _: Sequence[Tensor]) -> Tensor:
             return row_losses(self._log_posterior(scores), y).double() @ weights

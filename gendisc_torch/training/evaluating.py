@@ -21,12 +21,6 @@ class EvaluatingModule(LightningModule):
         self.model: Any = model
         self.mean_loss, self.accuracy = MeanMetric(nan_strategy="error"), MeanMetric()
 
-    def on_validation_epoch_start(self) -> None:
-        for metric in (self.mean_loss, self.accuracy):
-            metric.set_dtype(torch.float32)  # true half precision casts them too, and bf16 cannot count past 256
-
-    on_test_epoch_start = on_validation_epoch_start
-
     def validation_step(self, batch: Any, batch_index: int) -> None:
         self._evaluate(self._read(batch).without_repeats(self.trainer.val_dataloaders, batch_index), "val")
 
@@ -60,6 +54,9 @@ class EvaluatingModule(LightningModule):
         return losses
 
     def _evaluate(self, batch: Batch, stage: str) -> None:
+        for metric in (self.mean_loss, self.accuracy):
+            if metric.dtype != torch.float32:  # true half precision casts them too, and bf16 cannot count past 256
+                metric.set_dtype(torch.float32)
         losses, metrics = self._losses(batch), {f"{stage}_loss": self.mean_loss}
         weights = torch.ones_like(losses) if batch.sample_weight is None else batch.sample_weight.to(losses.dtype)
         if batch.labels is not None:

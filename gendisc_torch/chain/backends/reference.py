@@ -117,7 +117,17 @@ def last_beliefs(scores: Scores, messages: Messages) -> Tensor:
 
 def boundaries(scores: Scores, messages: Messages, marginals: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's ``marginals`` at its first and at its last kept step, ``(batch, tags)`` each."""
-    marginals, previous = _grid(scores, marginals), _grid(scores, messages.previous, DROPPED)
+    if scores.offsets is not None:
+        rows, empty = owners(scores), marginals.new_zeros(scores.num_rows, scores.num_tags)
+        is_last = (
+            torch.arange(len(rows), device=rows.device)
+            == (scores.offsets[:-1] + messages.last).where(messages.last >= 0, -1)[rows]
+        )
+        first, last = (
+            empty.index_add(0, rows, marginals.where(own[:, None], 0)) for own in (messages.previous == FIRST, is_last)
+        )
+        return first, last
+    previous = messages.previous
     is_last = torch.arange(previous.shape[1], device=previous.device) == messages.last[:, None]
     return marginals.where((previous == FIRST)[..., None], 0).sum(1), marginals.where(is_last[..., None], 0).sum(1)
 

@@ -62,7 +62,8 @@ def to_rows(sequences: Sequence[Sequence[Token]], numbers: dict[str, int], *, gr
             found, sizes, distinct = _number([list(_attributes(token)) for token in tokens], iter)
         names, values, ends = [], [], [0]
         for key, value in distinct:
-            for name, number in attributes_of(key, value):
+            plain = type(key) is str and type(value) is str
+            for name, number in [(f"{key}:{value}", 1.0)] if plain else attributes_of(key, value):
                 names.append(name)
                 values.append(number)
             ends.append(len(names))

@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
@@ -76,7 +77,8 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         """Train on sequences of feature dicts and their labels. With ``verbose``, score the holdout data."""
         if (X_dev is None) != (y_dev is None):
             raise ValueError("Pass both X_dev and y_dev to use the holdout data")
-        options, sequences = self._solver_options(), read_sequences(X)
+        clock: list[float] = []
+        options, sequences = self._solver_options(clock), read_sequences(X)
         labels = _flat_labels(sequences, y)
         if not labels:
             raise ValueError("there is no token to fit")
@@ -87,6 +89,7 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         )
         penalties = float(self.c1 or 0), 1.0 if self.c2 is None else float(self.c2)
         x = scipy.sparse.csr_array(to_rows(sequences, numbers, grow=True), (len(labels), max(len(numbers), 1)))
+        clock.append(time.perf_counter())
         states, transitions, report = weights.train(x, tags, len(classes), selection, *penalties, options)
         used = states[: len(numbers)].any(1)
         self.__dict__.pop("_named", None)
@@ -97,6 +100,7 @@ class CRF(BaseEstimator):  # type: ignore[misc]
             "states": states[: len(numbers)][used],
             "transitions": transitions.clone(),
             "report": [report.converged, report.reason, report.history],
+            "seconds": [later - earlier for earlier, later in itertools.pairwise(clock)],
         }
         if self.model_filename is not None:
             _save(self._model, Path(self.model_filename))
@@ -166,10 +170,11 @@ class CRF(BaseEstimator):  # type: ignore[misc]
 
     @property
     def training_log_(self) -> SimpleNamespace | None:
-        """``iterations``, a list of dicts of ``num`` and ``loss``, and ``last_iteration``."""
+        """``iterations``, a list of dicts of ``num``, ``loss`` and ``time``, and ``last_iteration``."""
         if (report := self.fit_report_) is None:
             return None
-        steps = [{"num": number, "loss": loss} for number, loss in enumerate(report.history)]
+        times = enumerate(zip(report.history, [0.0, *self._fitted()["seconds"]], strict=True))
+        steps = [{"num": number, "loss": loss, "time": seconds} for number, (loss, seconds) in times]
         return SimpleNamespace(iterations=steps[1:], last_iteration=steps[-1])
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -178,7 +183,8 @@ class CRF(BaseEstimator):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_named"}
 
-    def _solver_options(self) -> lbfgs.Options:
+    def _solver_options(self, clock: list[float]) -> lbfgs.Options:
+        """Check the options. The solver will add the time of each iteration to ``clock``."""
         if self.algorithm not in (None, "lbfgs"):
             raise ValueError(f"algorithm={self.algorithm!r} is not supported: only 'lbfgs' is")
         for name in _NOT_LBFGS:
@@ -188,8 +194,12 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         for name, bound in least.items():
             if getattr(self, name) is not None and not bound <= getattr(self, name) < inf:
                 raise ValueError(f"expected a finite {name} of at least {bound}, got {getattr(self, name)}")
-        count = itertools.count(1)
-        show = (lambda value: print(f"Iter {next(count):<4} loss={value:.2f}")) if self.verbose else None
+
+        def show(value: float) -> None:
+            clock.append(time.perf_counter())
+            if self.verbose:
+                print(f"Iter {len(clock) - 1:<4} time={clock[-1] - clock[-2]:.2f} loss={value:.2f}")
+
         tol = 0 if self.period == 0 else 1e-5 if self.delta is None else self.delta
         return lbfgs.Options(
             int(self.max_iterations or sys.maxsize), tol, show, int(self.num_memories or 10), int(self.period or 10)
