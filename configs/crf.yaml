@@ -1,17 +1,11 @@
-# A feature CRF on handwritten dates.
+# A CRF on the features of each word and its neighbours.
+# To use your own file: gendisc fit --config crf --data.train FILE
 model:
-  class_path: gendisc_torch.training.DiscriminativeModule
-  init_args:
-    model:
-      class_path: gendisc_torch.LinearCRF
-      init_args:
-        num_features: 32
-        num_tags: 10
+  name: crf
+  l2: 0.2
 data:
-  class_path: gendisc_torch.training.DatesDataModule
-  init_args:
-    sequences: true
+  sample: tagged_requests
+  batch_size: 128
+lr: 0.05
 trainer:
-  max_epochs: 40
-  devices: 1
-  log_every_n_steps: 8
+  max_epochs: 10

@@ -1,17 +1,11 @@
-# Logistic regression on the digits of handwritten dates.
+# Logistic regression on texts or a table.
+# To use your own file: gendisc fit --config logistic_regression --data.train FILE
 model:
-  class_path: gendisc_torch.training.DiscriminativeModule
-  init_args:
-    model:
-      class_path: gendisc_torch.LogisticRegression
-      init_args:
-        num_features: 32
-        num_classes: 10
+  name: logistic_regression
+  l2: 1.0
 data:
-  class_path: gendisc_torch.training.DatesDataModule
-  init_args:
-    sequences: false
+  sample: wine
+  batch_size: 128
+lr: 0.05
 trainer:
-  max_epochs: 10
-  devices: 1
-  log_every_n_steps: 8
+  max_epochs: 30

@@ -1,7 +1,7 @@
 """Generative and discriminative classifiers and taggers as fast, exact PyTorch modules."""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
 from gendisc_torch import emissions
 from gendisc_torch.chain import LinearChain, Packed, Span, TagConstraints, find_spans, repair_labels
@@ -9,6 +9,7 @@ from gendisc_torch.models import (
     CRF,
     HMM,
     BernoulliNB,
+    BiLSTMCRF,
     CategoricalNB,
     GaussianNB,
     LinearCRF,
@@ -21,6 +22,7 @@ __all__ = [
     "CRF",
     "HMM",
     "BernoulliNB",
+    "BiLSTMCRF",
     "CategoricalNB",
     "GaussianNB",
     "LinearCRF",
@@ -37,8 +39,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     """Load the packages that need Lightning or scikit-learn on first use."""
-    if name in ("data", "training"):
+    if name in ("data", "recipes", "training"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name == "load":
+        return __getattr__("recipes").load
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

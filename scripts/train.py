@@ -1,6 +1,6 @@
-"""Train a model under Lightning: ``python scripts/train.py fit --config configs/crf.yaml``."""
+"""Train a model under Lightning: ``python scripts/train.py fit --config configs/crf.yaml``. This is ``gendisc fit``."""
 
-from lightning.pytorch.cli import LightningCLI
+from gendisc import main
 
 if __name__ == "__main__":
-    LightningCLI(seed_everything_default=0, auto_configure_optimizers=False)
+    main()

@@ -1,113 +1,145 @@
-"""Fitting the four models to one task, and reporting how they did."""
+"""``gendisc compare``: fitting the models that apply to one task, and reporting how they did."""
 
+import argparse
+import dataclasses
+import json
 import textwrap
-import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
-from gendisc_torch.chain.packed import values_of
-from gendisc_torch.cli.tasks import Split, Task
-from gendisc_torch.emissions import Multinomial
-from gendisc_torch.models import CRF, HMM, LinearCRF, LogisticRegression, MultinomialNB
-from gendisc_torch.models.generative import GenerativeModel
-from gendisc_torch.models.tagger import Tagger
+from gendisc_torch.cli import curves, scoring
+from gendisc_torch.cli.curves import TITLES
+from gendisc_torch.cli.writing import require_writable
+from gendisc_torch.data import Examples, Layout, labels, reading, samples
+from gendisc_torch.data.source import fault
+from gendisc_torch.files import replacing
+from gendisc_torch.kernels import choose
+from gendisc_torch.recipes import Predictor, Recipe
+from gendisc_torch.recipes.predictor import Origin
+from gendisc_torch.recipes.recipe import Name
 
-Result = TypeVar("Result")
-
-_SMOOTHING = 0.1  # on a treebank, 1 costs several points of accuracy
-_TOLERANCE = 1e-3  # accuracy has settled long before the objective's last digits do
-_TITLES = {"naive_bayes": "naive Bayes", "logistic_regression": "logistic regression", "hmm": "HMM", "crf": "CRF"}
-
-
-def describe(task: Task) -> str:
-    """Say what the task is."""
-    sequences, steps = task.units
-    train, test = (
-        f"{len(split.counts):,} {sequences} ({len(split.tags):,} {steps})" for split in (task.train, task.test)
-    )
-    lines = [
-        textwrap.fill(task.description, 100, break_on_hyphens=False),
-        f"Training on {train}, testing on {test}; {task.num_tags} tags.",
-    ]
-    if unseen := int((task.test.tags == task.num_tags).sum()):
-        lines.append(f"Test {steps} whose tag never occurs in training count as errors: there are {unseen:,}.")
-    return "\n".join(lines) + "\n"
+_HOLDOUT = 0.2
+_KINDS: dict[Any, str] = {"number": "numbers", "category": "categories", "text": "text"}
 
 
-def compare(task: Task, device: torch.device) -> dict[str, Any]:
-    """Fit and score each model, with a progress bar on standard error."""
-    train, test, tags = task.train.to(device), task.test.to(device), task.num_tags
-    counts, features = train.counts.values.shape[1], train.features.values.shape[1]
-    models = {
-        "naive_bayes": MultinomialNB(counts, tags, alpha=_SMOOTHING),
-        "logistic_regression": LogisticRegression(features, tags),
-        "hmm": HMM(Multinomial(counts, tags, alpha=_SMOOTHING), transition_alpha=_SMOOTHING),
-        "crf": LinearCRF(features, tags),
-    }
-    results = {}
-    with tqdm(
-        total=len(models), leave=False, miniters=0, bar_format="{desc} |{bar:20}| {n}/{total} [{elapsed}{postfix}]"
-    ) as bar:
-        bar.set_description_str("loading kernels (the first run compiles them)")
-        backend = _warm_up(train, tags)
-        for name, model in models.items():
-            bar.set_description_str(f"fitting {_TITLES[name]:19}")
-            results[name] = _fit_and_score(model.to(device), train, test, bar)
+def run(arguments: argparse.Namespace) -> None:
+    device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda was given, but torch sees no GPU")
+    _check_outputs(arguments)
+    layout = Layout(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Layout)})
+    whole, train, test = _read(arguments, layout)
+    scheme = labels.choose_scheme(whole, layout.scheme)
+    names: list[Name] = ["naive_bayes", "logistic_regression", *([] if train.schema else ["hmm", "crf"])]  # type: ignore[list-item]
+    recipes = [Recipe(name, alpha=arguments.alpha, tied=arguments.tied, l2=arguments.l2) for name in names]
+    report: dict[str, Any] = {"device": device.type, "backend": choose(None, device)}
+    report |= {"train_examples": len(train), "test_examples": len(test)}
+    report["unseen_labels"] = labels.note_unseen(test, train.flat_labels())
+    print(_describe(train, test, scheme, None if arguments.test or not arguments.train else arguments.seed), flush=True)
+
+    report["models"] = {}
+    origin = Origin(None, 0.0 if whole is train else _HOLDOUT, arguments.seed, dataclasses.asdict(layout))
+    for predictor, seconds in _fit_each(recipes, train, scheme, device):
+        name, predictor.origin = predictor.recipe.name, origin
+        scores = scoring.score(predictor, test, spans=train.schema is None and layout.scheme != "none")
+        fitted_to = "p(x, y)" if predictor.recipe.generative else "p(y | x)"
+        report["models"][name] = {"fitted_to": fitted_to, "fit_seconds": seconds, **scores}
+        if arguments.save is not None:
+            predictor.save(arguments.save / f"{name}.ckpt")
+    print(_tabulate(report), flush=True)
+    if arguments.plot is not None:
+        fixed = test if whole is train else None
+        report["curves"] = curves.measure(recipes, whole, fixed, scheme, device, arguments.draws, arguments.seed)
+        curves.save({Path(whole.source).name: report["curves"]}, arguments.plot)
+    if arguments.json is not None:
+        with replacing(arguments.json) as draft:
+            draft.write_text(json.dumps(report, indent=2) + "\n")
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """Refuse, before any work is done, a place where the results cannot or must not go."""
+    inputs = [arguments.train, arguments.test]
+    require_writable(arguments.json, "--json", [*inputs, arguments.plot])
+    require_writable(arguments.plot, "--plot", inputs)
+    if arguments.plot is not None and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot {arguments.plot}: expected a name that ends in .png, .svg or .pdf")
+    if arguments.save is not None:
+        if arguments.train is None:
+            raise ValueError("--save needs a TRAIN file")
+        arguments.save.mkdir(parents=True, exist_ok=True)
+
+
+def _read(arguments: argparse.Namespace, layout: Layout) -> tuple[Examples, Examples, Examples]:
+    """Return all that the training file holds, the part to train on, and the examples to test on."""
+    if arguments.train is None:
+        if arguments.test is not None:
+            raise ValueError("--test needs a TRAIN file too")
+        train, test = samples.handwritten(arguments.seed)
+        return train, train, test
+    whole = train = reading.read(arguments.train, layout)
+    if arguments.test is None:
+        train, test = whole.split(_HOLDOUT, arguments.seed)
+    else:
+        test = reading.read_like(arguments.test, layout, train.schema, labelled=True)
+        labels.conform(test, sorted(set(train.flat_labels())), layout.scheme)
+    if train.schema is None and all(len(words) < 2 for words in train.inputs):
+        raise fault(train.source, None, "no training sentence has two words, so there are no transitions to learn")
+    if train.schema and len(set(train.flat_labels())) < 2:
+        raise fault(train.source, None, "every row has the same label: is that the right column?")
+    return whole, train, test
+
+
+def _describe(train: Examples, test: Examples, scheme: str | None, seed: int | None) -> str:
+    """Say what the task is, and what was decided in reading it."""
+    count, notes = len(set(train.flat_labels())), list(dict.fromkeys([*train.notes, *test.notes]))
+    if train.schema:
+        sizes, kinds = [f"{len(part):,} rows" for part in (train, test)], train.schema.kinds
+        columns = ", ".join(f"{kinds.count(kind)} of {plural}" for kind, plural in _KINDS.items() if kind in kinds)
+        rest = f"{count} classes. Columns: {columns}."
+    else:
+        whole, step = ("sentences", "words") if isinstance(train.inputs[0], list) else ("dates", "digits")
+        sizes = [f"{len(part):,} {whole} ({len(part.flat_labels()):,} {step})" for part in (train, test)]
+        rest = f"{count} tags{f' in {scheme}' if scheme else ''}."
+    held_out = "" if seed is None else f" held out with seed {seed}"
+    lines = [f"Training on {sizes[0]}, testing on {sizes[1]}{held_out}; {rest}", *notes]
+    return "\n".join(textwrap.fill(line, 120, break_on_hyphens=False) for line in lines) + "\n"
+
+
+def _fit_each(
+    recipes: list[Recipe], train: Examples, scheme: str | None, device: torch.device
+) -> Iterator[tuple[Predictor, float]]:
+    """Yield each fitted model and its seconds, with a progress bar on standard error."""
+    shape = "{desc} |{bar:20}| {n}/{total} [{elapsed}{postfix}]"
+    with tqdm(total=len(recipes), leave=False, miniters=0, bar_format=shape) as bar:
+
+        def show(objective: float) -> None:
+            bar.set_postfix_str(f"objective {objective:,.1f}", refresh=False)
+            bar.update(0)
+
+        for recipe in recipes:
+            bar.set_description_str(f"fitting {TITLES[recipe.name]:19}")
+            predictor = Predictor.prepare(recipe, train, scheme).to(device)
+            yield predictor, scoring.fit(predictor, train, show)
             bar.set_postfix_str("", refresh=False)
             bar.update()
-    return {"device": device.type, "backend": backend, "models": results}
 
 
-def tabulate(report: dict[str, Any]) -> str:
-    """Lay out what :func:`compare` returned."""
-    rows = [f"{'model':21}{'fitted to':11}{'accuracy':>8}{'fit (s)':>10}{'predict (s)':>13}"]
-    for name, result in report["models"].items():
-        figures = f"{result['accuracy']:8.4f}{result['fit_seconds']:10.2f}{result['predict_seconds']:13.3f}"
-        rows.append(f"{_TITLES[name]:21}{result['fitted_to']:11}{figures}")
-    return "\n".join([*rows, "", f"Chains ran on the {report['backend']} backend ({report['device']})."])
-
-
-def _fit_and_score(model: Any, train: Split, test: Split, bar: Any) -> dict[str, Any]:
-    generative, tagger = isinstance(model, GenerativeModel), isinstance(model, Tagger)
-
-    def inputs(split: Split) -> Any:
-        x = split.counts if generative else split.features
-        return x if tagger else x.values
-
-    def show(objective: float) -> None:
-        bar.set_postfix_str(f"objective {objective:,.1f}", refresh=False)
-        bar.update(0)
-
-    options = {} if generative else {"tol": _TOLERANCE, "callback": show}
-    _, fit_seconds = _timed(lambda: model.fit(inputs(train), train.tags, **options), train.tags)
-    with torch.no_grad():
-        predicted, predict_seconds = _timed(
-            lambda: (model.decode if tagger else model.predict)(inputs(test)), test.tags
+def _tabulate(report: dict[str, Any]) -> str:
+    models = report["models"]
+    spans = "span_f1" in models["naive_bayes"]
+    f1, title = ("span_f1", "span F1") if spans else ("macro_f1", "macro F1")
+    rows = [f"{'model':21}{'fitted to':11}accuracy{title:>10}  log loss  fit (s)  predict (s)"]
+    for name, own in models.items():
+        loss = "-" if own["log_loss"] is None else f"{own['log_loss']:.4f}"
+        scores = f"{own['accuracy']:8.4f}{own[f1]:10.4f}{loss:>10}"
+        rows.append(
+            f"{TITLES[name]:21}{own['fitted_to']:11}{scores}{own['fit_seconds']:9.2f}{own['predict_seconds']:13.3f}"
         )
-    return {
-        "fitted_to": "p(x, y)" if generative else "p(y | x)",
-        "accuracy": (values_of(predicted) == test.tags).double().mean().item(),
-        "fit_seconds": fit_seconds,
-        "predict_seconds": predict_seconds,
-    }
-
-
-def _warm_up(train: Split, num_tags: int) -> str:
-    """Load the kernels, so that no model's time includes that, and return the backend's name."""
-    scores = torch.zeros(len(train.tags), num_tags, device=train.tags.device)
-    chain = CRF(num_tags).to(scores.device)(train.counts.with_values(scores))
-    chain.loss(train.tags).backward()
-    chain.decode()
-    return str(chain.backend)
-
-
-def _timed(work: Callable[[], Result], beside: Tensor) -> tuple[Result, float]:
-    """Return the result and the seconds taken, having waited for the device that ``beside`` is on."""
-    began, result = time.perf_counter(), work()
-    if beside.is_cuda:
-        torch.cuda.synchronize(beside.device)
-    return result, time.perf_counter() - began
+    found = {TITLES[name]: own[f1 if spans else "accuracy"] for name, own in models.items()}
+    winners = " and ".join(name for name, value in found.items() if value == max(found.values()))
+    where = f"Ran on the {report['backend']} backend ({report['device']})."
+    return "\n".join([*rows, "", f"Best {title if spans else 'accuracy'}: {winners}. {where}"])

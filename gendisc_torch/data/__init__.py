@@ -1,7 +1,19 @@
-"""Readers, features and the bundled task."""
+"""Readers, features and the bundled tasks."""
 
-from gendisc_torch.data.conllu import Sentence, read_conllu
 from gendisc_torch.data.dates import handwritten_dates
+from gendisc_torch.data.examples import Examples, Layout
+from gendisc_torch.data.reading import read
+from gendisc_torch.data.sentences import Sentence, read_conllu
 from gendisc_torch.data.token_features import TokenVectorizer, core_features, rich_features
 
-__all__ = ["Sentence", "TokenVectorizer", "core_features", "handwritten_dates", "read_conllu", "rich_features"]
+__all__ = [
+    "Examples",
+    "Layout",
+    "Sentence",
+    "TokenVectorizer",
+    "core_features",
+    "handwritten_dates",
+    "read",
+    "read_conllu",
+    "rich_features",
+]

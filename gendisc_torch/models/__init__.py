@@ -1,5 +1,6 @@
 """The models: inference, emissions and fitting, joined."""
 
+from gendisc_torch.models.bilstm_crf import BiLSTMCRF
 from gendisc_torch.models.crf import CRF
 from gendisc_torch.models.hmm import HMM
 from gendisc_torch.models.linear_crf import LinearCRF
@@ -10,6 +11,7 @@ __all__ = [
     "CRF",
     "HMM",
     "BernoulliNB",
+    "BiLSTMCRF",
     "CategoricalNB",
     "GaussianNB",
     "LinearCRF",

@@ -16,7 +16,7 @@ class DiscriminativeModule(EvaluatingModule):
     """Fits a model by Adam, minimising mean loss + penalty / N. For logistic regression and the CRF, so does ``fit``.
 
     Args:
-        model: One of those two; or a fitted naive Bayes or HMM, which is made trainable and has no penalty.
+        model: One of those two; any other tagger; or a fitted naive Bayes or HMM, which is made trainable.
         lr: The first learning rate. It falls to zero over a run whose length is known.
         num_examples: N, the training rows or sequences over all ranks. By default it is read from the loader.
         joint_weight: For naive Bayes or an HMM, the w of ``hybrid_loss``.
@@ -24,7 +24,7 @@ class DiscriminativeModule(EvaluatingModule):
 
     def __init__(
         self,
-        model: LogLinearModel | GenerativeModel,
+        model: torch.nn.Module,
         *,
         lr: float = 0.05,
         num_examples: int | None = None,
@@ -56,11 +56,14 @@ class DiscriminativeModule(EvaluatingModule):
             self._class_totals = torch.stack(totals).sum(0).to(self.device)
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
-        model, batch, penalty = self.model, self._read(batch), 0.0
+        model, batch = self.model, self._read(batch)
+        penalty: Tensor | float = 0.0
         if isinstance(model, GenerativeModel):
             losses = model.hybrid_loss(batch.x, batch.labels, self.joint_weight, reduction="none", **batch.options)
         else:
-            losses, penalty = self._losses(batch), model.penalty() / (self.num_examples or self._count_examples())
+            losses = self._losses(batch)
+        if isinstance(model, LogLinearModel):
+            penalty = model.penalty() / (self.num_examples or self._count_examples())
         if getattr(model, "class_weight", None) is not None:
             losses = losses * model.label_weights(batch.labels, self._class_totals).to(losses.dtype)
         objective: Tensor = (losses if batch.sample_weight is None else losses * batch.sample_weight).mean() + penalty

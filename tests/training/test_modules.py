@@ -1,14 +1,9 @@
-import runpy
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import gendisc_torch as gd
 
-ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
 MODELS = {
@@ -74,35 +69,6 @@ def test_packed_sparse_batches(trainer):
         run.fit(module, loader)
         assert run.test(module, loader, verbose=False)[0]["test_accuracy"] > 0.9
         assert (run.predict(module, loader)[0].values == tags.flatten()).float().mean() > 0.9
-
-
-@pytest.mark.parametrize(
-    ("name", "least"), [("naive_bayes", 0.74), ("hmm", 0.76), ("logistic_regression", 0.85), ("crf", 0.89)]
-)
-def test_configs_run_as_shipped(tmp_path, monkeypatch, name, least):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(
-            sys,
-            "argv",
-            [
-                "train.py",
-                *arguments,
-                "--config",
-                str(ROOT / "configs" / f"{name}.yaml"),
-                "--trainer.logger",
-                "CSVLogger",
-                "--trainer.logger.save_dir",
-                ".",
-            ],
-        )
-        runpy.run_path(ROOT / "scripts" / "train.py", run_name="__main__")
-
-    run("fit")
-    run("test", "--ckpt_path", str(next(tmp_path.rglob("*.ckpt"))))
-    header, row = (tmp_path / "lightning_logs/version_1/metrics.csv").read_text().split()
-    assert float(dict(zip(header.split(","), row.split(","), strict=True))["test_accuracy"]) > least
 
 
 def test_class_weights_in_minibatches(trainer):

@@ -3,7 +3,6 @@
 import itertools
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
 from gendisc_torch.chain import LinearChain, Packed
+from gendisc_torch.files import replacing
 from gendisc_torch.fitting import FitReport, lbfgs
 from gendisc_torch.interop.crfsuite import weights
 from gendisc_torch.interop.crfsuite.attributes import Token, read_sequences, to_rows
@@ -103,7 +103,8 @@ class CRF(BaseEstimator):  # type: ignore[misc]
             "seconds": [later - earlier for earlier, later in itertools.pairwise(clock)],
         }
         if self.model_filename is not None:
-            _save(self._model, Path(self.model_filename))
+            with replacing(self.model_filename) as draft:
+                torch.save(self._model, draft)
         if self.verbose:
             print(f"Stopped after {report.iterations} iterations: {report.reason}")
             if X_dev is not None:
@@ -246,13 +247,6 @@ def _flat_labels(sequences: Sequence[Sequence[Any]], y: Iterable[Sequence[str]])
 
 def _by_sequence(values: list[Any], like: Packed) -> Any:
     return np.array([values[first:stop] for first, stop in itertools.pairwise(like.offsets.tolist())], dtype=object)
-
-
-def _save(model: dict[str, Any], path: Path) -> None:
-    """Write the file whole or not at all."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        torch.save(model, draft := Path(folder) / "model")
-        draft.replace(path)
 
 
 def _load(path: Path) -> Any:

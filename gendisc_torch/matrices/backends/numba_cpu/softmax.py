@@ -10,28 +10,54 @@ import numpy as np
 
 from gendisc_torch.kernels.elementary import exp, log
 from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
-from gendisc_torch.kernels.products import GROUP, sum_product
-from gendisc_torch.kernels.simd import LANES, full, largest, load, load_scores, maximum, prefetch, store, total
+from gendisc_torch.kernels.products import GROUP, Group
+from gendisc_torch.kernels.simd import LANES, Vector, full, largest, load, load_scores, maximum, prefetch, store, total
 
 _ROWS = 32
 
 
 @inline
+def _add_scaled(sums: Group, factors: Group, vector: Vector) -> Group:
+    return (
+        sums[0] + vector * factors[0],
+        sums[1] + vector * factors[1],
+        sums[2] + vector * factors[2],
+        sums[3] + vector * factors[3],
+    )
+
+
+@inline
 def _score(tile: Array, count: int, width: int, panel: Array, scores: Array) -> None:
-    """Fill ``scores`` with ``tile @ panel``. A panel of one row holds the weights of the second of two classes."""
-    if len(panel) == 1:
-        for row in range(count):
-            sums = full(tile, 0.0)
+    """Fill ``scores`` with ``tile @ panel.T``, two rows by four classes at a time. Lanes lie along the features."""
+    zero = full(tile, 0.0)
+    for row in range(0, count, 2):
+        for label in range(0, len(panel), GROUP):
+            upper = lower = (zero, zero, zero, zero)
             for block in range(0, width, LANES):
-                sums = sums + load(tile, (row, block)) * load(panel, (0, block))
-            store(scores, (row, 0), 0.0)
-            scores[row, 1] = total(sums)
-        return
-    for row in range(0, count, GROUP):
-        for block in range(0, panel.shape[1], LANES):
-            products = sum_product(tile, row, panel, block, width)
+                a, b = load(panel, (label, block)), load(panel, (label + 1, block))
+                weights = a, b, load(panel, (label + 2, block)), load(panel, (label + 3, block))
+                upper, lower = (
+                    _add_scaled(upper, weights, load(tile, (row, block))),
+                    _add_scaled(lower, weights, load(tile, (row + 1, block))),
+                )
             for k in range(GROUP):
-                store(scores, (row + k, block), products[k])
+                scores[row, label + k], scores[row + 1, label + k] = total(upper[k]), total(lower[k])
+
+
+@inline
+def _add_gradient(gradient: Array, errors: Array, tile: Array, count: int, label: int, block: int) -> None:
+    """Add ``errors.T @ tile``, for four classes and two vectors of features."""
+    zero = full(tile, 0.0)
+    left = right = (zero, zero, zero, zero)
+    for row in range(count):
+        own = errors[row, label], errors[row, label + 1], errors[row, label + 2], errors[row, label + 3]
+        left, right = (
+            _add_scaled(left, own, load(tile, (row, block))),
+            _add_scaled(right, own, load(tile, (row, block + LANES))),
+        )
+    for k in range(GROUP):
+        store(gradient, (label + k, block), load(gradient, (label + k, block)) + left[k])
+        store(gradient, (label + k, block + LANES), load(gradient, (label + k, block + LANES)) + right[k])
 
 
 @inline
@@ -84,13 +110,11 @@ def _part(
             loss += shares[row] * shortfall
         for row in range(0, count, LANES):
             logs = logs + log(load(masses, (row,))) * maximum(load_scores(shares[:count], (row,)), 0.0)
-        for block in range(0, width + 1, LANES):
-            for row in range(_ROWS):  # the next rows arrive while these are summed
-                prefetch(x, (first + _ROWS, block * _ROWS + row * LANES))
+        for block in range(0, width + 1, 2 * LANES):
+            for line in range(2 * _ROWS):  # the next rows arrive while these are summed
+                prefetch(x, (first + _ROWS, block * _ROWS + line * LANES))
             for label in range(0, num_classes, GROUP):
-                products = sum_product(scores.T, label, tile, block, count)
-                for k in range(GROUP):
-                    store(gradient, (label + k, block), load(gradient, (label + k, block)) + products[k])
+                _add_gradient(gradient, scores, tile, count, label, block)
     sums[part, -1, 0] = loss + total(logs)
 
 
@@ -100,13 +124,17 @@ def softmax_kernel(
 ) -> float:
     """Fill the ``(features + 1, scores)`` gradient, and return the loss. One score stands for two classes."""
     (width, num_scores), num_classes = weight.shape, max(len(bias), 2)
-    skipped, padded, stride = num_classes - num_scores, -(-num_classes // LANES) * LANES, (width // LANES + 2) * LANES
-    panel = scratch(x, (1, stride) if skipped else (width + 1, padded))
+    skipped, padded, stride = (
+        num_classes - num_scores,
+        -(-num_classes // LANES) * LANES,
+        (width // LANES | 1) * LANES + 2 * LANES,
+    )
+    panel = scratch(x, (-(-num_classes // GROUP) * GROUP, stride))
     biases, means = scratch(x, (num_classes,)), scratch(x, (stride,))
     for column in range(width):
         means[column] = mean[column]
         for k in range(num_scores):
-            panel[(0, column) if skipped else (column, k)] = weight[column, k]
+            panel[skipped + k, column] = weight[column, k]
     for k in range(num_scores):
         biases[skipped + k] = bias[k]
     workers = count_workers(threads, len(x) * (60 + width * padded // 16))

@@ -1,0 +1,129 @@
+"""A user's files as a LightningDataModule."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import LightningDataModule
+from torch.utils.data import DataLoader
+
+from gendisc_torch.chain import Packed
+from gendisc_torch.data import Examples, Layout, labels, reading, samples
+from gendisc_torch.recipes import Predictor, Recipe
+from gendisc_torch.recipes.predictor import Origin
+
+
+class FileDataModule(LightningDataModule):
+    """Reads and encodes a user's files. Call :meth:`prepare` or :meth:`use` before a Trainer does.
+
+    Args:
+        train: The file to train on.
+        val: The file to validate on. By default it is a part of the training file.
+        test: The file to test on. By default it is the same as for validation.
+        predict: The file to label.
+        sample: The bundled task that is used if there is no training file.
+        holdout: The share of the training file that is held out if there is no ``val``.
+        batch_size: Rows or sentences in a batch.
+        seed: Chooses what is held out.
+        layout: How the files are laid out.
+    """
+
+    def __init__(
+        self,
+        train: Path | None = None,
+        *,
+        val: Path | None = None,
+        test: Path | None = None,
+        predict: Path | None = None,
+        sample: samples.Sample | None = None,
+        holdout: float = 0.1,
+        batch_size: int = 64,
+        seed: int = 0,
+        layout: Layout | None = None,
+    ) -> None:
+        if not 0 <= holdout < 1 or batch_size < 1:
+            raise ValueError(
+                f"expected a holdout from 0 to below 1 and a positive batch_size, got {holdout} and {batch_size}"
+            )
+        super().__init__()
+        self.paths = {"train": train, "val": val, "test": test, "predict": predict}
+        self.sample, self.holdout, self.batch_size, self.seed = sample, holdout, batch_size, seed
+        self.layout = layout or Layout()
+        self.examples: dict[str, Examples] = {}
+        self.unseen: list[str] = []
+
+    def prepare(self, recipe: Recipe) -> Predictor:
+        """Read the files, and return an unfitted model with features learned from the training part."""
+        path = self.paths["train"]
+        whole = self._sample() if path is None else reading.read(path, self.layout, labelled=recipe.supervised)
+        scheme = labels.choose_scheme(whole, self.layout.scheme)
+        self._split(whole)
+        self.predictor = Predictor.prepare(recipe, self.examples["train"], scheme)
+        holdout = self.holdout if self.paths["val"] is None else 0
+        self.predictor.origin = Origin(
+            None if path else self.sample, holdout, self.seed, dataclasses.asdict(self.layout)
+        )
+        self._read_others(["val"])
+        return self.predictor
+
+    def use(self, predictor: Predictor, parts: Sequence[str]) -> None:
+        """Read those ``parts`` for a model that has its features. The training file is read and split as it was then."""
+        self.predictor, (self.sample, self.holdout, self.seed, layout) = predictor, predictor.origin
+        if self.layout == Layout() and "predict" not in parts:
+            self.layout = Layout(**layout or {})
+        if any(self.paths[part] is None for part in parts) or "train" in parts:
+            self._split(self._sample() if self.paths["train"] is None else self._read("train"))
+        self._read_others(["val", *parts] if "train" in parts or self.paths["test"] is None else parts)
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        return self._loader(self.examples["train"], shuffle=True)
+
+    def val_dataloader(self) -> Any:
+        return self._loader(self.examples["val"]) if "val" in self.examples else []
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._loader(self.examples.get("test") or self.examples["val"])
+
+    def _sample(self) -> Examples:
+        if self.sample is None:
+            raise ValueError(
+                "there is no file to read: give --data.train, or the file of this command, such as --data.test"
+            )
+        return samples.load(self.sample)
+
+    def _split(self, whole: Examples) -> None:
+        parts = whole.split(self.holdout, self.seed) if self.holdout and self.paths["val"] is None else [whole]
+        self.examples = dict(zip(("train", "val"), parts, strict=False))
+
+    def _read(self, part: str) -> Examples:
+        predictor, path = self.predictor, self.paths[part]
+        assert path is not None
+        labelled = predictor.recipe.supervised and part != "predict"
+        found = reading.read_like(path, self.layout, predictor.schema, labelled=labelled)
+        if labelled:
+            labels.conform(found, predictor.labels, self.layout.scheme)
+        return found
+
+    def _read_others(self, parts: Sequence[str]) -> None:
+        self.examples |= {part: self._read(part) for part in parts if part != "train" and self.paths[part] is not None}
+        found = {label for own in self.examples.values() if own.labels is not None for label in own.flat_labels()}
+        self.unseen = sorted(found - set(self.predictor.labels))
+
+    def _loader(self, examples: Examples, shuffle: bool = False) -> DataLoader[Any]:
+        predictor, encoded = self.predictor, self.predictor.encoder.transform(examples.inputs)
+        if not predictor.recipe.supervised:  # the rows are one series
+            return DataLoader([0], collate_fn=lambda _: (predictor.tensors(encoded),))  # type: ignore[arg-type]
+        numbers = {label: number for number, label in enumerate([*predictor.labels, *self.unseen])}
+        tags = np.array([numbers[label] for label in examples.flat_labels()])
+
+        def collate(chosen: list[int]) -> tuple[Any, Any]:
+            x, y = predictor.tensors(encoded.take(chosen)), torch.from_numpy(tags[encoded.rows_of(chosen)])
+            return x, x.with_values(y) if isinstance(x, Packed) else y
+
+        if encoded.offsets is not None and predictor.recipe.name in ("naive_bayes", "logistic_regression"):
+            encoded = encoded._replace(offsets=None)  # each word is an example
+        count = len(tags) if encoded.offsets is None else len(examples)
+        return DataLoader(range(count), self.batch_size, shuffle=shuffle, collate_fn=collate)  # type: ignore[arg-type]
