@@ -1,6 +1,7 @@
 """The ``gendisc`` command. It stands outside the package so that ``--help`` need not wait for torch to load."""
 
 import argparse
+import io
 import math
 import os
 import sys
@@ -19,6 +20,8 @@ _LIGHTNING = {
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command. A fault in the input ends it with one line and exit status 1."""
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label that the terminal cannot show must not end the run
     try:
         if argv and argv[0] in _LIGHTNING:
             from gendisc_torch.cli import training

@@ -59,7 +59,7 @@ def measure(
 def save(tasks: dict[str, dict[str, Any]], path: Path) -> None:
     """Draw each task's mean errors, in a band from the first to the third quartile of the draws."""
     from matplotlib.figure import Figure
-    from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatter
+    from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
     columns, rows = min(len(tasks), 4), math.ceil(len(tasks) / 4)
     figure = Figure((6.4, 4.4) if len(tasks) == 1 else (3.4 * columns, 2.9 * rows), layout="constrained")
@@ -77,6 +77,7 @@ def save(tasks: dict[str, dict[str, Any]], path: Path) -> None:
         axes.set_title("".join(own if own.isprintable() else "?" for own in title[:60]), parse_math=False)
         axes.set(xscale="log", xlabel=f"training {found['unit']}", ylabel="test error")
         axes.xaxis.set(major_formatter=StrMethodFormatter("{x:,.0f}"), minor_formatter=NullFormatter())
+        axes.xaxis.set_major_locator(LogLocator(subs=[1, 3] if found["sizes"][-1] < 3000 else [1]))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(alpha=0.25)
     figure.axes[0].legend(title="mean, and middle half of draws", title_fontsize="small", frameon=False)

@@ -6,16 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torchmetrics.functional.classification import multiclass_f1_score
+from sklearn.metrics import f1_score
 
-from gendisc_torch.chain import Packed
 from gendisc_torch.data import Examples
-from gendisc_torch.data.labels import mark_spans
+from gendisc_torch.data.labels import count_spans, mark_spans
 from gendisc_torch.recipes import Predictor
-from gendisc_torch.training.metrics import SpanF1
 
 _LEAST_PROBABILITY = 1e-15  # so that one sure mistake does not make the log loss infinite
-_TOLERANCE = 1e-4  # on sentences, accuracy has settled long before the objective's last digits do
+_TOLERANCE = 1e-3  # on sentences, accuracy has settled long before the objective's last digits do
 
 
 def fit(predictor: Predictor, train: Examples, callback: Callable[[float], object] | None = None) -> float:
@@ -51,12 +49,14 @@ def score(predictor: Predictor, test: Examples, *, spans: bool) -> dict[str, flo
     losses = -probabilities[known].gather(1, gold[known, None]).double().clamp(min=_LEAST_PROBABILITY).log()
     found: dict[str, Any] = {
         "accuracy": (best == gold).double().mean().item(),
-        "macro_f1": multiclass_f1_score(best.where(best >= 0, len(names)), gold, len(names) + 1).item(),
+        "macro_f1": float(f1_score(gold.numpy(), best.numpy(), average="macro")),
         "log_loss": losses.mean().item() + 0.0 if len(losses) else None,
         "predict_seconds": seconds,
     }
     if spans and mark_spans(names):
-        found["span_f1"] = SpanF1(names)(Packed(best, [len(words) for words in test.inputs]), gold).item()
+        predicted = [name or "O" for name in predictor.names(best)]
+        right, *counts = count_spans(predicted, test.flat_labels(), [len(words) for words in test.inputs])
+        found["span_f1"] = 2 * right / max(sum(counts), 1)
     return found
 
 

@@ -110,18 +110,12 @@ def _is_header(rows: list[list[str]], names: Sequence[str]) -> bool:
         return True
     present = [[cell for cell in column if not is_missing(cell)] for column in columns]
     numeric = [bool(cells) and sum(map(looks_numeric, cells)) > 0.8 * len(cells) for cells in present]
-    above_numbers = [
-        cell for cell, is_numeric in zip(first, numeric, strict=False) if is_numeric and not is_missing(cell)
-    ]
-    if above_numbers:
+    pairs = list(zip(folded, present, numeric, strict=False))
+    if any(not is_numeric and cell in map(str.casefold, cells) for cell, cells, is_numeric in pairs):
+        return False
+    if above_numbers := [cell for cell, _, is_numeric in pairs if is_numeric and not is_missing(cell)]:
         counted = [cell for cell in first if cell.isdecimal()]  # pandas numbers the columns from 0
-        return 2 * sum(map(looks_numeric, above_numbers)) <= len(above_numbers) or counted == list(
-            map(str, range(max(len(counted), 3)))
-        )
-    fresh = all(
-        cell not in {other.casefold() for other in column} for cell, column in zip(folded, columns, strict=False)
-    )
-    repeating = any(len(set(column)) <= len(column) / 2 for column in columns)
-    return (
-        fresh and all(len(cell.split()) <= 4 for cell in first) and (repeating or bool(set(folded) & set(LABEL_NAMES)))
-    )
+        numbered = len(counted) > 3 and counted == list(map(str, range(len(counted))))
+        return 2 * sum(map(looks_numeric, above_numbers)) <= len(above_numbers) or numbered
+    repeating = any(0 < len(set(cells)) <= len(cells) / 2 for cells in present)
+    return all(len(cell.split()) <= 4 for cell in first) and (repeating or bool(set(folded) & set(LABEL_NAMES)))

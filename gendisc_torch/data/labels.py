@@ -22,6 +22,16 @@ def mark_spans(tags: Collection[str]) -> bool:
     return any(kind for _, kind in parsed) or {Role.BEGIN, Role.INSIDE} <= {role for role, _ in parsed}
 
 
+def count_spans(predicted: Sequence[str], gold: Sequence[str], lengths: Sequence[int]) -> tuple[int, int, int]:
+    """Return how many spans are right, predicted and true, in sentences of those ``lengths`` laid end to end."""
+    bounds = list(itertools.pairwise(itertools.accumulate(lengths, initial=0)))
+    found, true = (
+        {(first, span) for first, stop in bounds for span in schemes.find_spans(tags[first:stop])}
+        for tags in (predicted, gold)
+    )
+    return len(found & true), len(found), len(true)
+
+
 def unify_spellings(examples: Examples, known: Sequence[str] = ()) -> None:
     """Merge labels that differ only in letter case or a final full stop, into a ``known`` one or else the commonest."""
     counts, usual = Counter(examples.flat_labels()), {_key(label): label for label in known}

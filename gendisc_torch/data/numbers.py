@@ -2,10 +2,11 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
 _MISSING = frozenset(["", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none"])
-_SPACES = " \u00a0\u202f'"
+_SPACES = " '"
 
 
 def _pattern(mark: str, groups: str) -> re.Pattern[str]:
@@ -20,12 +21,18 @@ _CLEANERS = {
 }
 
 
+def _plain(cell: str) -> str:
+    """Respell full-width digits, and an accountant's negatives: (5) and 5-."""
+    cell = cell if cell.isascii() else unicodedata.normalize("NFKC", cell)
+    return f"-{cell[1:-1]}" if cell[:1] + cell[-1:] == "()" else f"-{cell[:-1]}" if cell.endswith("-") else cell
+
+
 def is_missing(cell: str) -> bool:
     return cell.lower() in _MISSING
 
 
 def looks_numeric(cell: str) -> bool:
-    return any(pattern.fullmatch(cell) for pattern in _PATTERNS.values())
+    return any(pattern.fullmatch(_plain(cell)) for pattern in _PATTERNS.values())
 
 
 def parse(cell: str, mark: str) -> float | None:
@@ -34,7 +41,7 @@ def parse(cell: str, mark: str) -> float | None:
     >>> parse("1.234,5", ","), parse("12%", "."), parse("1,5", ".")
     (1234.5, 0.12, None)
     """
-    if not _PATTERNS[mark].fullmatch(cell):
+    if not _PATTERNS[mark].fullmatch(cell := _plain(cell)):
         return math.nan if is_missing(cell) else None
     number = float(cell.translate(_CLEANERS[mark])) / (100 if cell.endswith("%") else 1)
     return number if math.isfinite(number) else None
@@ -46,7 +53,7 @@ def decimal_mark(cells: Iterable[str], delimiter: str) -> tuple[str, str | None]
     doubtful = None
     for cell in cells:
         if "," in cell or "." in cell:
-            as_point, as_comma = (bool(pattern.fullmatch(cell)) for pattern in _PATTERNS.values())
+            as_point, as_comma = (bool(pattern.fullmatch(_plain(cell))) for pattern in _PATTERNS.values())
             points, commas = points + (as_point > as_comma), commas + (as_comma > as_point)
             doubtful = cell if as_point and as_comma and "," in cell else doubtful
     if points or commas or doubtful is None:

@@ -49,7 +49,7 @@ def interpret(source: str, grid: Grid, layout: Layout, schema: Schema | None, *,
 def grid_of(records: Sequence[Any], lines: list[int], source: str) -> Grid:
     """Return the grid of dicts, or of lists, of plain values."""
     if all(isinstance(record, Mapping) for record in records):
-        keys = list(dict.fromkeys(key for record in records for key in record))
+        keys = list(dict.fromkeys(key for record in [max(records, key=len), *records] for key in record))
         return Grid(list(map(str, keys)), [[_cell(record.get(key)) for key in keys] for record in records], lines)
     rows = [
         list(map(_cell, own)) if isinstance(own, Sequence) and not isinstance(own, str) else [_cell(own)]
@@ -109,6 +109,10 @@ def _infer(
         named = [column for name in LABEL_NAMES for column in free if folded[column] == name]
         if len(free) == 2 and kinds[free[1]] != "number" and len(set(columns[free[0]])) < len(set(columns[free[1]])):
             free.reverse()  # a label, then its text
+        elif (
+            len(free) > 2 and "?" in columns[free[-1]] and kinds[free[0]] == "category" and "?" not in columns[free[0]]
+        ):
+            free.reverse()  # labels are not unknown
         label = next(iter(named + [column for column in free[::-1] if kinds[column] != "text"] + free[::-1]), None)
     inputs = [column for column in range(len(names)) if column != label and column not in ignored]
     if text is not None or (len(inputs) == 1 and labelled and kinds[inputs[0]] != "number" and not layout.categorical):

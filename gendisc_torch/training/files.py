@@ -70,7 +70,7 @@ class FileDataModule(LightningDataModule):
         return self.predictor
 
     def use(self, predictor: Predictor, parts: Sequence[str]) -> None:
-        """Read those ``parts`` for a model that has its features. The training file is read and split as it was then."""
+        """Read those ``parts`` for a model that has its features. The training file is read and split as before."""
         self.predictor, (self.sample, self.holdout, self.seed, layout) = predictor, predictor.origin
         if self.layout == Layout() and "predict" not in parts:
             self.layout = Layout(**layout or {})

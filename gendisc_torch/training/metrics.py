@@ -11,6 +11,7 @@ from gendisc_torch.chain import Packed, find_spans
 from gendisc_torch.chain.inputs import aligned_values
 from gendisc_torch.chain.packed import values_of
 from gendisc_torch.checks import IGNORE, require_labels
+from gendisc_torch.data.labels import count_spans
 from gendisc_torch.models.tagger import step_rows
 
 
@@ -44,13 +45,11 @@ class SpanF1(Metric):
             )
         kept = gold != IGNORE if mask is None else (gold != IGNORE) & mask.bool()
         rows = step_rows(preds)[kept]
-        places = torch.arange(len(rows), device=rows.device) + rows  # this leaves an O between any two rows
-        spans = []
+        sizes, named = rows.bincount(minlength=len(preds)).tolist(), []
         for name, tags in (("preds", values_of(preds)[kept]), ("target", gold[kept])):
             require_labels(tags, len(self.labels), name, wait=True)
-            line = tags.new_full((len(rows) + len(preds),), IGNORE).index_copy_(0, places, tags)
-            spans.append(set(find_spans(["O" if tag == IGNORE else self.labels[tag] for tag in line.tolist()])))
-        self.counts += self.counts.new_tensor([len(spans[0] & spans[1]), len(spans[0]), len(spans[1])])
+            named.append(["O" if tag == IGNORE else self.labels[tag] for tag in tags.tolist()])
+        self.counts += self.counts.new_tensor(count_spans(named[0], named[1], sizes))
 
     def compute(self) -> Tensor:
         return 2 * self.counts[0].float() / self.counts[1:].sum().clamp(min=1).float()

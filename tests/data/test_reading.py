@@ -40,6 +40,7 @@ def load(tmp_path):
                 "\n", "\r\n"
             ),
         ),
+        ("a.csv", TABLE.replace("-3", "(3)").replace("1.5", "\uff11.5")),
         ("a.csv", "Sales, by colour\n\n" + TABLE),
         ("a.csv", "".join(f",{line},\n" for line in TABLE.splitlines())),
         ("a.csv", TABLE.replace("1200.25", '"1,200.25"').replace("\n,", "\nN/A,")),
@@ -64,6 +65,7 @@ def test_one_table_however_it_is_saved(load, name, text):
     ("name", "text"),
     [
         ("a", 'ham\t"so, he said\nspam\twin; now"\nham\tsee you\n'),
+        ("a.csv", 'words,class,\n"""so, he said",ham,\n"win; now""",spam,\nsee you,ham,\n'),
         ("a.tsv", 'Text\tLabel\n"""so, he said"\tham\n"win; now"""\tspam\nsee you\tham\n'),
         ("a.csv", 'text,category\n"""so, he said",ham\n"win; now""",spam\nsee you,Ham\n'),
     ],
@@ -120,13 +122,14 @@ def test_sentences(load, name, text):
         ("a.csv", TABLE + "7,red,NA\n1O,red,NA\n", {}, "line 7: '1O' in column 'size' is not a finite number"),
         ("a.tsv", "size\tlabel\n1,234\ta\n5\tb\n", {}, "line 2: the comma in '1,234' may mark decimals or thousands"),
         ("a.csv", "label\na\nb\n", {}, "expected a column of inputs and one of labels"),
+        ("a.csv", "#DIV/0!,1,a\n" + "1,2,a\n2,5,b\n" * 5, {}, "line 1: '#DIV/0!' in column '1'"),
         ("a.csv", "", {}, "no row"),
         ("a.csv", "".join(f"{n % 7},name{n}\n" for n in range(3000)), {"label": 2}, "3,000 different labels"),
         ("a.conll", TAGGED.replace("York I-LOC", "York"), {}, "line 5: expected 2 columns"),
         ("a.jsonl", '{"a": 1}\n{"a": \n', {}, "line 2: expected one JSON object"),
         ("a.jsonl", '{"tokens": ["a"], "tags": []}\n', {}, "line 1: expected equally long lists"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_faults_name_the_file_the_line_and_the_cause(load, name, text, layout, message):
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
@@ -188,7 +191,7 @@ def test_words_in_other_scripts():
         ("uci/ionosphere.csv", {}, 351, "n" * 34, 2),
         ("uci/sonar.csv", {}, 208, "n" * 60, 2),
         ("uci/breast-cancer-wisconsin.data", {"ignore": [1]}, 699, "n" * 9, 2),
-        ("uci/house-votes-84.data", {"label": 1}, 435, "c" * 16, 2),
+        ("uci/house-votes-84.data", {}, 435, "c" * 16, 2),
         ("uci/bupa.data", {}, 345, "n" * 6, 2),
         ("earthquakes/earthquakes.csv", {}, 107, "n", None),
         ("old_faithful/geyser.csv", {}, 299, "nn", None),

@@ -2,6 +2,7 @@ import inspect
 import pickle
 import random
 from math import nan
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -170,3 +171,10 @@ def test_bad_input_is_named_and_loses_nothing(X, y, options, message):
     with pytest.raises(ValueError, match=message):
         model.set_params(**options).fit(X, y)
     assert model.predict_single([{"w": "b"}]) == ["Q"]
+
+
+def test_a_saved_model_still_opens():
+    """This file is never made again: a later release must read it as it is."""
+    model = CRF(model_filename=Path(__file__).with_name("crfsuite_format_1.model"))
+    assert (model.classes_, model.attributes_) == (["D", "N"], ["w:the", "w:cat", "n"])
+    assert model.predict_single([{"w": "the"}, {"n": 3}]) == ["D", "N"]
