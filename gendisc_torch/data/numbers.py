@@ -55,8 +55,10 @@ def decimal_mark(cells: Iterable[str], delimiter: str) -> tuple[str, str | None]
         if "," in cell or "." in cell:
             as_point, as_comma = (bool(pattern.fullmatch(_plain(cell))) for pattern in _PATTERNS.values())
             points, commas = points + (as_point > as_comma), commas + (as_comma > as_point)
-            doubtful = cell if as_point and as_comma and "," in cell else doubtful
+            doubtful = (
+                cell if as_point and as_comma and ("," in cell or (delimiter == ";" and not doubtful)) else doubtful
+            )
     if points or commas or doubtful is None:
         return "," if commas > points else ".", None
     # A spreadsheet turns to semicolons because its decimals have commas, and uses commas only if they do not.
-    return "," if delimiter == ";" else ".", None if delimiter in ",;" else doubtful
+    return "," if delimiter == ";" else ".", None if delimiter in ",;" and "," in doubtful else doubtful

@@ -151,8 +151,12 @@ def _json_lines(source: Source, layout: Layout, schema: Schema | None, labelled:
         parts = [record.get(key) for key in keys]
         if not all(isinstance(part, list) and len(part) == len(parts[0]) and None not in part for part in parts):
             raise fault(source.name, line, f"expected equally long lists under {' and '.join(map(repr, keys))}")
+        if labelled and not parts[0]:
+            continue
         found.inputs.append(list(map(str, parts[0])))
         found.lines.append([line] * len(parts[0]))
         if found.labels is not None:
             found.labels.append(list(map(str, parts[1])))
+    if not found.inputs:
+        raise source.fault(None, "there is no sentence in this file")
     return found

@@ -1,6 +1,7 @@
 """Giving a grid's columns their meaning: which is the label, and which hold numbers, categories or texts."""
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def interpret(source: str, grid: Grid, layout: Layout, schema: Schema | None, *,
     if layout.decimal is None and doubtful is not None and "number" in schema.kinds:
         line = next(line for line, cells in zip(grid.lines, grid.rows, strict=True) if doubtful in cells)
         raise fault(
-            source, line, f"the comma in {quote(doubtful)} may mark decimals or thousands: give the decimal option"
+            source, line, f"the separator in {quote(doubtful)} may mark decimals or thousands: give the decimal option"
         )
 
     values: list[Sequence[Any]] = []
@@ -75,18 +76,16 @@ def _meaning(cell: str, kind: Kind, mark: str) -> float | str | None:
 
 def _kind(cells: Sequence[str]) -> Kind | None:
     """Return what a column holds, and None if that is nothing, or only names each row."""
-    present = [cell for cell in cells if not numbers.is_missing(cell)]
-    distinct = set(present)
-    numeric = {cell for cell in distinct if numbers.looks_numeric(cell)}
-    if not present:
+    distinct = {cell: count for cell, count in Counter(cells).items() if not numbers.is_missing(cell)}
+    if not (present := sum(distinct.values())):
         return None
-    if sum(cell in numeric for cell in present) >= 0.8 * len(present):
-        counting = len(cells) > 20 and all(map(str.isdecimal, cells))
+    if sum(count for cell, count in distinct.items() if numbers.looks_numeric(cell)) >= 0.8 * present:
+        counting = len(cells) == len(distinct) > 20 and all(map(str.isdecimal, cells))
         return None if counting and all(int(b) - int(a) == 1 for a, b in itertools.pairwise(cells)) else "number"
     words = sum(len(cell.split()) if cell.isascii() else max(len(cell.split()), len(cell) / 4) for cell in distinct)
-    if words >= 4 * len(distinct) or (words >= 1.5 * len(distinct) and len(distinct) > len(present) / 2):
+    if words >= 4 * len(distinct) or (words >= 1.5 * len(distinct) and len(distinct) > present / 2):
         return "text"
-    return None if len(distinct) == len(present) > 20 else "category"
+    return None if len(distinct) == present > 20 else "category"
 
 
 def _infer(

@@ -23,29 +23,14 @@ from gendisc_torch.emissions.estimates import (
 from gendisc_torch.emissions.family import Family
 from gendisc_torch.emissions.feature_maps import Identity, LogLinear, Presence
 from gendisc_torch.emissions.frequencies import Frequencies
+from gendisc_torch.emissions.tabulated import Tabulated
 from gendisc_torch.matrices import ArrayLike, Shares
 
 _COUNTS = "counts are finite and not negative"
 
 
-class _Counted(Family):
-    """An emission whose parameters are one table of frequencies."""
-
-    takes_sparse = True
-    theta: Frequencies
-
-    def solve(self, statistics: Statistics, stage: Stage) -> None:
-        self.theta.solve(statistics["counts"], stage)
-
-    def log_prior(self, statistics: Statistics, stage: Stage) -> Tensor | float:
-        return self.theta.log_prior(stage)
-
-    def count_parameters(self) -> int:
-        return self.theta.count_parameters()
-
-
 @final
-class Multinomial(_Counted):
+class Multinomial(Tabulated):
     """A bag of items for each observation: p(x | k) = prod_d theta[k, d] ** x[d].
 
     There is no multinomial coefficient: this is the probability of the items in one given order.
@@ -57,27 +42,11 @@ class Multinomial(_Counted):
         alpha: Added to every count. None means 1, and 0 in a fit without labels.
     """
 
+    takes_sparse = True
+
     def __init__(self, num_features: int, num_classes: int, *, alpha: float | None = None) -> None:
         super().__init__(num_features, num_classes)
         self.theta = Frequencies(num_classes, num_features, alpha=alpha)
-
-    @classmethod
-    def from_probabilities(cls, probabilities: ArrayLike, *, alpha: float | None = None) -> Self:
-        """Build one from ``(classes, features)`` probabilities."""
-        table = given_table(probabilities, "probabilities", 2)
-        emission = cls(table.shape[1], table.shape[0], alpha=alpha).to(table.device)
-        emission.theta.give_probabilities(table, "probabilities")
-        return emission
-
-    @property
-    def probabilities(self) -> Tensor:
-        """``(classes, features)``."""
-        probabilities: Tensor = self.theta().exp()
-        return probabilities
-
-    def log_linear(self) -> LogLinear:
-        weight = self.theta.finite_logs("item probabilities")
-        return LogLinear(None, weight, weight.new_zeros(self.num_classes))
 
     def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
         missing = matrices.require_range(x, inf, _COUNTS, wait=wait)
@@ -93,7 +62,7 @@ class Multinomial(_Counted):
 
 
 @final
-class Bernoulli(_Counted):
+class Bernoulli(Tabulated):
     """Features that are each present or absent: p(x | k) = prod_d p[k, d] ** x[d] * (1 - p[k, d]) ** (1 - x[d]).
 
     Args:
@@ -102,6 +71,8 @@ class Bernoulli(_Counted):
         alpha: Added to the counts of present and of absent. None means 1, and 0 in a fit without labels.
         binarize: A value above this is present. With None, values must lie from 0 to 1.
     """
+
+    takes_sparse = True
 
     def __init__(
         self, num_features: int, num_classes: int, *, alpha: float | None = None, binarize: float | None = None

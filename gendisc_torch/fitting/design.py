@@ -44,11 +44,13 @@ class Design:
             self.squares = scatter + self.uses * (mean - self.mean).square()
             return
 
-        def sums(values: Tensor) -> Tensor:
-            return matrices.totals(matrices.with_entries(x, values), shares, width)[0]
+        def sums(values: Tensor, by_row: Tensor = weights) -> Tensor:
+            return matrices.totals(matrices.with_entries(x, values), shares._replace(weights=by_row), width)[0]
 
         self.uses = sums(torch.ones_like(x.values()))
-        self.mean = (sums(x.values()) / self.total).where((self.uses == self.total) & center, 0).to(x.dtype)
+        counted = (weights > 0).double()  # whole numbers, so that the comparison is exact
+        everywhere = sums(torch.ones_like(x.values()), counted) == counted.sum()
+        self.mean = (sums(x.values()) / self.total).where(everywhere & center, 0).to(x.dtype)
         self.squares = sums(self.rows.values().double().square())
 
     @cached_property

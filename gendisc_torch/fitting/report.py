@@ -24,7 +24,7 @@ class FitReport:
     def objective(self) -> float:
         return self.history[-1]
 
-    def warn(self, model: object) -> None:
-        """Tell the caller of ``model.fit`` if it did not converge."""
+    def warn(self, model: object, depth: int = 4) -> None:
+        """Tell the caller of ``model.fit``, who is ``depth`` frames up, if it did not converge."""
         if not self.converged:
-            warnings.warn(f"{type(model).__name__}.fit did not converge: {self.reason}", stacklevel=4)
+            warnings.warn(f"{type(model).__name__}.fit did not converge: {self.reason}", stacklevel=depth)

@@ -68,6 +68,7 @@ class LinearCRF(LogLinearModel, Tagger):
         chain: LinearChain[Steps] = self.crf(like(x, scores), mask=mask, moves=moves)
         return chain
 
+    @torch.inference_mode(False)  # the loss is differentiated
     def fit(
         self,
         x: Steps,

@@ -111,15 +111,16 @@ class LogLinearModel(nn.Module):
     def _fit(self, design: Design, loss: Loss, options: lbfgs.Options, warm_start: bool, shortcut: Any = None) -> None:
         """Set the parameters to the minimum of ``loss`` plus the penalty; see ``LinearObjective``."""
         weights, others = self._weights_on_features(), self._other_weights()
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.weight.device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(self.weight.device.type, enabled=False):
             start = [torch.cat([weight.flatten(0, -2) for weight in weights]), self.bias, *others]
             start = start if warm_start else [torch.zeros_like(part) for part in start]
             objective = LinearObjective(design, loss, start, self.l2, shortcut=shortcut)
             (weight, *rest), self.fit_report = objective.solve(self.l1, options)
         parts = weight.split([own.shape[:-1].numel() for own in weights])
         for parameter, values in zip([*weights, self.bias, *others], [*parts, *rest], strict=True):
-            parameter.detach().copy_(values.reshape(parameter.shape))
-        self.fit_report.warn(self)
+            with torch.inference_mode(parameter.is_inference()), torch.no_grad():
+                parameter.copy_(values.reshape(parameter.shape))
+        self.fit_report.warn(self, depth=5)
 
     def _weights_on_features(self) -> list[Tensor]:
         return [self.weight]

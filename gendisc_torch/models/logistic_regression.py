@@ -54,6 +54,7 @@ class LogisticRegression(LogLinearModel, Classifier):
         x = self._tensor(x)
         return self._log_posterior(self.scores(x)).to(self._result_dtype(x))
 
+    @torch.inference_mode(False)  # the loss is differentiated
     def fit(
         self,
         x: ArrayLike,

@@ -15,6 +15,8 @@ from gendisc_torch.data import Examples, Layout, labels, reading, samples
 from gendisc_torch.recipes import Predictor, Recipe
 from gendisc_torch.recipes.predictor import Origin
 
+_GUESSED = Layout()
+
 
 class FileDataModule(LightningDataModule):
     """Reads and encodes a user's files. Call :meth:`prepare` or :meth:`use` before a Trainer does.
@@ -42,7 +44,7 @@ class FileDataModule(LightningDataModule):
         holdout: float = 0.1,
         batch_size: int = 64,
         seed: int = 0,
-        layout: Layout | None = None,
+        layout: Layout = _GUESSED,
     ) -> None:
         if not 0 <= holdout < 1 or batch_size < 1:
             raise ValueError(
@@ -51,7 +53,7 @@ class FileDataModule(LightningDataModule):
         super().__init__()
         self.paths = {"train": train, "val": val, "test": test, "predict": predict}
         self.sample, self.holdout, self.batch_size, self.seed = sample, holdout, batch_size, seed
-        self.layout = layout or Layout()
+        self.layout = layout
         self.examples: dict[str, Examples] = {}
         self.unseen: list[str] = []
 
@@ -72,7 +74,7 @@ class FileDataModule(LightningDataModule):
     def use(self, predictor: Predictor, parts: Sequence[str]) -> None:
         """Read those ``parts`` for a model that has its features. The training file is read and split as before."""
         self.predictor, (self.sample, self.holdout, self.seed, layout) = predictor, predictor.origin
-        if self.layout == Layout() and "predict" not in parts:
+        if self.layout == _GUESSED and "predict" not in parts:
             self.layout = Layout(**layout or {})
         if any(self.paths[part] is None for part in parts) or "train" in parts:
             self._split(self._sample() if self.paths["train"] is None else self._read("train"))

@@ -120,7 +120,13 @@ def test_sentences(load, name, text):
         ("a.csv", TABLE.replace("Blue", "Bl\xfc").encode("latin-1"), {}, "line 3: byte 0xfc is not UTF-8"),
         ("a.csv", TABLE.replace("Blue", '"Blue'), {}, "line 3: a quoted cell is not closed"),
         ("a.csv", TABLE + "7,red,NA\n1O,red,NA\n", {}, "line 7: '1O' in column 'size' is not a finite number"),
-        ("a.tsv", "size\tlabel\n1,234\ta\n5\tb\n", {}, "line 2: the comma in '1,234' may mark decimals or thousands"),
+        (
+            "a.tsv",
+            "size\tlabel\n1,234\ta\n5\tb\n",
+            {},
+            "line 2: the separator in '1,234' may mark decimals or thousands",
+        ),
+        ("a.csv", "size;label\n1.234;a\n5;b\n", {}, "line 2: the separator in '1.234'"),
         ("a.csv", "label\na\nb\n", {}, "expected a column of inputs and one of labels"),
         ("a.csv", "#DIV/0!,1,a\n" + "1,2,a\n2,5,b\n" * 5, {}, "line 1: '#DIV/0!' in column '1'"),
         ("a.csv", "", {}, "no row"),
@@ -129,7 +135,7 @@ def test_sentences(load, name, text):
         ("a.jsonl", '{"a": 1}\n{"a": \n', {}, "line 2: expected one JSON object"),
         ("a.jsonl", '{"tokens": ["a"], "tags": []}\n', {}, "line 1: expected equally long lists"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_faults_name_the_file_the_line_and_the_cause(load, name, text, layout, message):
     with pytest.raises(ValueError, match=f"{name}.*{message}"):

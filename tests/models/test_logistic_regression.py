@@ -182,3 +182,16 @@ def test_warm_start():
     torch.nn.init.normal_(model.weight, std=100)
     assert model.fit(x, y, warm_start=True).fit_report.objective == pytest.approx(cold.objective)
     assert model.fit(x, y).fit_report.history == cold.history
+
+
+def test_a_weighted_sparse_column_is_centred():
+    weights = torch.rand(5000).double()
+    assert design.Design((1e4 + torch.randn(5000, 1)).to_sparse_csr(), 1, weights, center=True).mean.item() > 9000
+
+
+def test_fitting_in_inference_mode():
+    with torch.inference_mode():
+        tags = torch.arange(12).view(3, 4) % 2
+        x, allowed = torch.eye(2)[tags], torch.eye(2, dtype=torch.bool)[tags[0]]
+        assert torch.equal(gd.LinearCRF(2, 2).fit(x, tags).decode(x), tags)
+        assert torch.equal(gd.LogisticRegression(2, 2).fit(x[0], allowed).predict(x[0]), tags[0])

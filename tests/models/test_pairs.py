@@ -96,7 +96,7 @@ def test_zero_transitions_become_constraints():
 
 
 def test_what_has_no_twin_is_refused_by_name():
-    with pytest.raises(ValueError, match=r"item probabilities\[0, 1\] is 0.0, but .* alpha above 0"):
+    with pytest.raises(ValueError, match=r"probabilities\[0, 1\] is 0.0, but .* alpha above 0"):
         gd.MultinomialNB(2, 2, alpha=0).fit([[1, 0], [1, 1]], [0, 1]).to_logistic_regression()
     with pytest.raises(ValueError, match=r"priors\[2\] is 0.0"):
         gd.MultinomialNB(2, 3).fit([[1, 0], [1, 1]], [0, 1]).to_logistic_regression()
