@@ -99,7 +99,7 @@ def _describe(train: Examples, test: Examples, scheme: str | None, seed: int | N
     if train.schema:
         sizes, kinds = [f"{len(part):,} rows" for part in (train, test)], train.schema.kinds
         columns = ", ".join(f"{kinds.count(kind)} of {plural}" for kind, plural in _KINDS.items() if kind in kinds)
-        rest = f"{count} classes. Columns: {columns}."
+        rest, notes = f"{count} classes.", [f"Columns: {columns}.", *notes]
     else:
         whole, step = ("sentences", "words") if isinstance(train.inputs[0], list) else ("dates", "digits")
         sizes = [f"{len(part):,} {whole} ({len(part.flat_labels()):,} {step})" for part in (train, test)]

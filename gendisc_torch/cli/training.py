@@ -33,6 +33,7 @@ _NOISE = [  # advice from Lightning and torch that a user of the command cannot 
     "ensure each sample/batch gets evaluated exactly once",
     "Total length of `list`",
     "LeafSpec",
+    "``instantiate_classes`` was deprecated",
 ]
 
 
