@@ -1,5 +1,1 @@
 """What the ``gendisc`` command does. Its arguments are read by the module ``gendisc``, which loads nothing heavy."""
-
-from gendisc import main
-
-__all__ = ["main"]

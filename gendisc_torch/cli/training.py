@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
@@ -47,15 +48,18 @@ def run(arguments: Sequence[str]) -> None:
     for name in ("lightning.pytorch", "lightning.pytorch.utilities.rank_zero", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     fitting = named[:1] == ["fit"]
-    Command(
-        args=named,
-        seed_everything_default=0,
-        auto_configure_optimizers=False,
-        parser_kwargs={"prog": "gendisc"},
-        trainer_defaults={} if fitting else {"logger": False},
-        save_config_kwargs={"overwrite": True},
-        **({} if fitting else {"save_config_callback": None}),  # type: ignore[arg-type]
-    )
+    try:
+        Command(
+            args=named,
+            seed_everything_default=0,
+            auto_configure_optimizers=False,
+            parser_kwargs={"prog": "gendisc"},
+            trainer_defaults={} if fitting else {"logger": False},
+            save_config_kwargs={"overwrite": True},
+            **({} if fitting else {"save_config_callback": None}),  # type: ignore[arg-type]
+        )
+    except MisconfigurationException as error:
+        raise ValueError(str(error)) from None
 
 
 class Command(LightningCLI):

@@ -29,8 +29,11 @@ class Grid(NamedTuple):
     notes: Sequence[str] = ()
 
 
-def read_grid(source: Source, header: bool | None, names: Sequence[str]) -> Grid:
-    """Read the rows that hold anything, less a title above. A first row that holds one of ``names`` is a header."""
+def read_grid(source: Source, header: bool | None, names: Sequence[str], *, expected: bool) -> Grid:
+    """Read the rows that hold anything, less a title above them.
+
+    A first row that holds ``names`` is a header. If they are ``expected``, words that merely never come again are not.
+    """
     delimiter, width = find_delimiter(source)
     found = [(line, cells) for line, cells in _records(source, delimiter, width) if any(cells)]
     filled = [sum(map(bool, cells)) for _, cells in found[:_SAMPLE]]
@@ -38,7 +41,9 @@ def read_grid(source: Source, header: bool | None, names: Sequence[str]) -> Grid
     rows = [cells for _, cells in found[titles : titles + _SAMPLE]]
     if not rows:
         raise source.fault(None, "there is no row in this file")
-    header = _is_header([row for row in rows if len(row) >= width] or rows, names) if header is None else header
+    header = (
+        _is_header([row for row in rows if len(row) >= width] or rows, names, expected) if header is None else header
+    )
     if not header and any(
         count > 1 or looks_numeric(cells[0]) for count, (_, cells) in zip(filled, found[:titles], strict=False)
     ):
@@ -105,11 +110,12 @@ def _unquote(cell: str) -> str:
     return cell[1:-1].replace('""', '"').strip() if _QUOTED.fullmatch(cell) else cell
 
 
-def _is_header(rows: list[list[str]], names: Sequence[str]) -> bool:
+def _is_header(rows: list[list[str]], names: Sequence[str], expected: bool) -> bool:
     """Return whether the first row is unlike the others: words above numbers, or values that never come again."""
     first, columns = rows[0], list(zip(*rows[1:], strict=False))
     folded = [cell.casefold() for cell in first]
-    if any(name.casefold() in folded and not looks_numeric(name) for name in names if name):
+    known = {name.casefold() for name in names if name and not looks_numeric(name)}
+    if known and len(known.intersection(folded)) >= min(2, len(known)):
         return True
     present = [[cell for cell in column if not is_missing(cell)] for column in columns]
     numeric = [bool(cells) and sum(map(looks_numeric, cells)) > 0.8 * len(cells) for cells in present]
@@ -120,5 +126,5 @@ def _is_header(rows: list[list[str]], names: Sequence[str]) -> bool:
         counted = [cell for cell in first if cell.isdecimal()]  # pandas numbers the columns from 0
         numbered = len(counted) > 3 and counted == list(map(str, range(len(counted))))
         return 2 * sum(map(looks_numeric, above_numbers)) <= len(above_numbers) or numbered
-    repeating = any(0 < len(set(cells)) <= len(cells) / 2 for cells in present)
+    repeating = not expected and any(0 < len(set(cells)) <= len(cells) / 2 for cells in present)
     return all(len(cell.split()) <= 4 for cell in first) and (repeating or bool(set(folded) & set(LABEL_NAMES)))

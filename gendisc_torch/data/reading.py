@@ -67,14 +67,17 @@ def _read(source: Source, chosen: str, layout: Layout, schema: Schema | None, la
     if chosen == "jsonl":
         return _json_lines(source, layout, schema, labelled)
     if chosen == "table":
-        names = schema.names if schema else [str(own) for own in (layout.label, layout.text) if own is not None]
-        grid = read_grid(source, layout.header, names)
+        asked = [str(own) for own in (layout.label, layout.text) if own is not None]
+        names = [schema.names[column] for column in schema.used] if schema else asked
+        grid = read_grid(source, layout.header, names, expected=schema is not None)
     elif labelled:
         raise source.fault(None, "plain text has no labels")
     elif schema is None:
         return sentences.plain(source)
     else:
         lines = [number for number, line in enumerate(source.lines, 1) if line.strip()]
+        if not lines:
+            return Examples(source.name, [], None, [], schema)
         grid = Grid(None, [[source.lines[number - 1].strip()] for number in lines], lines)
     return tables.interpret(source.name, grid, layout, schema, labelled=labelled)
 
@@ -84,7 +87,7 @@ def _guess_format(source: Source) -> str:
     first = next((line.strip() for line in sample.lines if line.strip() and not line.startswith("#")), "")
     if source.suffix in _FORMATS and source.suffix != ".conll":
         return _FORMATS[source.suffix]
-    if first.startswith('{"') or (first.startswith("{") and first.endswith("}")):
+    if first.startswith("{") and first[1:].lstrip().startswith('"'):
         return "jsonl"
     blocks, width = sentences.token_blocks(sample)
     if width == 10 and all(block[0][1][0].split("-")[0] == "1" for block in blocks) and "_" in first.split("\t"):
@@ -118,6 +121,8 @@ def _is_plain_text(source: Source, guessed: str, schema: Schema | None) -> bool:
         )
     blocks, width = sentences.token_blocks(Source(source.name, source.lines[:2000]))
     in_columns = all(len(fields) == width for block in blocks for _, fields in block)
+    last = [fields[-1] for block in blocks for _, fields in block]
+    in_columns &= width == 1 or 2 * len(set(last)) <= len(last) or labels.mark_spans(set(last))  # else it is no tag
     return not (in_columns and 1 < len(blocks) < len(lines) and width < 10)
 
 

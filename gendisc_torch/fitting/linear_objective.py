@@ -18,7 +18,8 @@ class LinearObjective:
         design: The inputs.
         loss: The summed loss.
         start: The ``(scores, features)`` weight, the bias and any others, from which to begin.
-        l2: The weight of the penalty.
+        l2: The weight of that penalty.
+        l1: That of |weight, others|_1, which :meth:`solve` adds.
         support: For each of them, booleans that say which entries are free. The others are 0.
         shortcut: Gives the loss and its gradients from the weight and the bias, faster than autograd.
     """
@@ -29,6 +30,7 @@ class LinearObjective:
         loss: Loss,
         start: Sequence[Tensor],
         l2: float,
+        l1: float,
         support: Sequence[Tensor] | None = None,
         shortcut: Callable[[Tensor, Tensor], Sequence[Any]] | None = None,
     ) -> None:
@@ -37,22 +39,20 @@ class LinearObjective:
         self.shapes = [weight.T.shape, bias.shape, *(other.shape for other in others)]
         self.sizes = [shape.numel() for shape in self.shapes]
         self.free = None if support is None else _flatten([support[0].T, *support[1:]]).nonzero()[:, 0]
-        self.start = self._pack([weight.T, bias + weight[: len(bias)] @ design.mean.double(), *others]).to(self.dtype)
+        self.l1, self.shortcut, self.sparse = l1, shortcut, l1 > 0 or support is not None
+        self.symmetric = not self.sparse and len(weight) == len(bias) > 1
+        weight = self._balance(weight.T)
+        self.start = self._pack([weight, bias + design.mean.double() @ weight[:, : len(bias)], *others]).to(self.dtype)
         self.penalized = self._spread(1, 0, 1)
-        self.shortcut, self.sparse, self.symmetric = shortcut, False, False
         self.variance, self.refined = 0.0, False  # the typical p (1 - p), and whether each row's has replaced it
         self.cosines: Tensor | None = None
         self.blocks: tuple[Tensor, Tensor] | None = None
 
-    def solve(self, l1: float, options: lbfgs.Options) -> tuple[list[Tensor], FitReport]:
-        """Return the weight, bias and others that minimise this plus ``l1 |weight, others|_1``."""
+    def solve(self, options: lbfgs.Options) -> tuple[list[Tensor], FitReport]:
+        """Return the weight, bias and others at the minimum."""
         if options.max_iter < 0 or not options.tol >= 0:
             raise ValueError(f"expected max_iter and tol of at least 0, got {options.max_iter} and {options.tol}")
-        self.sparse = l1 > 0 or self.free is not None
-        self.symmetric = not self.sparse and self.shapes[0][1] == self.sizes[1] > 1
-        weight, *rest = self._unpack(self.start)
-        self.start = self._pack([self._balance(weight), *rest])
-        point, report = lbfgs.minimize(self, self.start, l1 * self.penalized if l1 else None, options)
+        point, report = lbfgs.minimize(self, self.start, self.l1 * self.penalized if self.l1 else None, options)
         weight, bias, *others = self._unpack(point)
         return [weight.T, bias - self.design.mean.double() @ weight[:, : len(bias)].double(), *others], report
 

@@ -114,8 +114,8 @@ class LogLinearModel(nn.Module):
         with torch.no_grad(), torch.autocast(self.weight.device.type, enabled=False):
             start = [torch.cat([weight.flatten(0, -2) for weight in weights]), self.bias, *others]
             start = start if warm_start else [torch.zeros_like(part) for part in start]
-            objective = LinearObjective(design, loss, start, self.l2, shortcut=shortcut)
-            (weight, *rest), self.fit_report = objective.solve(self.l1, options)
+            objective = LinearObjective(design, loss, start, self.l2, self.l1, shortcut=shortcut)
+            (weight, *rest), self.fit_report = objective.solve(options)
         parts = weight.split([own.shape[:-1].numel() for own in weights])
         for parameter, values in zip([*weights, self.bias, *others], [*parts, *rest], strict=True):
             with torch.inference_mode(parameter.is_inference()), torch.no_grad():

@@ -59,6 +59,8 @@ class Recipe:
                 f"{self.name} takes {'tagged sentences, not a table' if for_sentences else 'a table'}",
             )
         if train.schema:
+            if self.generative and self.numbers == "counts":
+                _require_counts(train)
             return TableEncoder.fit(train.inputs, train.schema.kinds, linear=not self.generative)
         if not isinstance(train.inputs[0], list):
             return StepEncoder(train.inputs[0].shape[1])
@@ -101,3 +103,9 @@ class Recipe:
             parts.append(Categorical(sizes, count, alpha=self.alpha))
         parts += [Multinomial(size, count, alpha=self.alpha) for size in encoder.sizes("text")]
         return parts[0] if len(parts) == 1 else Independent(parts)
+
+
+def _require_counts(train: Examples) -> None:
+    for line, row in zip(train.lines, train.inputs, strict=True):
+        if negative := [value for value in row if isinstance(value, float) and value < 0]:
+            raise fault(train.source, line, f"{negative[0]:g} is not a count; gaussian_nb takes real values")

@@ -92,7 +92,7 @@ class FileDataModule(LightningDataModule):
     def _sample(self) -> Examples:
         if self.sample is None:
             raise ValueError(
-                "there is no file to read: give --data.train, or the file of this command, such as --data.test"
+                "there is no file to read: give --data.train, or this command's --data.val, .test or .predict"
             )
         return samples.load(self.sample)
 

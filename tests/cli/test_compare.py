@@ -7,7 +7,8 @@ import statistics
 import pytest
 
 import gendisc_torch as gd
-from gendisc_torch.cli import main, scoring
+from gendisc import main
+from gendisc_torch.cli import scoring
 from gendisc_torch.data import samples
 from gendisc_torch.recipes import Predictor, Recipe
 

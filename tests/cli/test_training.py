@@ -136,13 +136,18 @@ def test_a_failed_save_leaves_the_old_checkpoint(run, monkeypatch):
             ["fit", "--config", "gaussian_nb", "--data.train", "a.csv", "--data.layout.label", "z"],
             "line 1: there is no column 'z'",
         ),
+        (
+            ["fit", "--config", "multinomial_nb", "--data.train", "a.csv", "--data.holdout=0"],
+            "line 3: -2 is not a count",
+        ),
+        (["fit", "--config", "hmm", "--trainer.limit_train_batches=1.5"], "limit_train_batches"),
         (["predict", "--data.predict", "a.csv"], "give --ckpt_path"),
         (["predict", "--ckpt_path", "a.csv"], "not a whole checkpoint"),
         (["predict", "--ckpt_path", "later.ckpt"], "version 99"),
     ],
 )
 def test_faults_end_with_one_line(run, arguments, message):
-    Path("a.csv").write_text("x,label\n1,a\n2,b\n")
+    Path("a.csv").write_text("x,label\n1,a\n-2,b\n")
     torch.save({"gendisc": {"format": 99}}, "later.ckpt")
     with pytest.raises(SystemExit, match=rf"\Agendisc: error: .*{message}.*\Z"):
         run(*arguments)

@@ -209,3 +209,23 @@ def test_public_data(shared_data, name, layout, examples, size, classes):
     assert len(found) == examples
     assert ("".join(kind[0] for kind in found.schema.kinds) if found.schema else len(found.flat_labels())) == size
     assert classes is None or len(set(found.flat_labels())) == classes
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "rows"), [("a.csv", "hello\nhi\nhi\nhi\n", 4), ("a.txt", "{hi}\n12\n", 2), ("a.txt", "", 0)]
+)
+def test_no_text_to_label_is_lost(tmp_path, name, text, rows):
+    (tmp_path / "train.csv").write_text("text,label\nhi there,a\nso long,b\n")
+    (tmp_path / name).write_text(text)
+    assert (
+        len(reading.read_like(tmp_path / name, Layout(), read(tmp_path / "train.csv").schema, labelled=False)) == rows
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [("a b\nc d\n\ne f\ng h\n", ["a", "b"]), ("a O\nb B-X\n\nc O\n", ["a", "b"]), ("a\nb\n\nc\n", ["a", "b"])],
+)
+def test_sentences_to_tag_may_be_plain_or_in_columns(tmp_path, text, first):
+    (tmp_path / "a.txt").write_text(text)
+    assert reading.read_like(tmp_path / "a.txt", Layout(), None, labelled=False).inputs[0] == first

@@ -49,8 +49,8 @@ def train(
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         design = Design(rows, num_tags, torch.ones_like(gold, dtype=torch.float64), center=False)
         start = [torch.zeros_like(part) for part in support]
-        objective = LinearObjective(design, loss, start, 2 * c2, support)
-        (weight, _, transitions), report = objective.solve(c1, options)
+        objective = LinearObjective(design, loss, start, 2 * c2, c1, support)
+        (weight, _, transitions), report = objective.solve(options)
     return weight.T.cpu(), transitions.cpu(), report
 
 
