@@ -88,7 +88,7 @@ class Command(LightningCLI):
                 raise ValueError(f"{path} holds a model but no run to resume")
             self.predictor = restore(checkpoint)
             require_writable(given["output"], "--output", [path, *data.paths.values()])
-            data.use(self.predictor, [{"fit": "train", "validate": "val"}.get(command, command)])
+            data.use(self.predictor, {"fit": "train", "validate": "val"}.get(command, command))
         self.datamodule, self.model = data, _wrap(self.predictor, data.unseen, given["lr"])
         self.trainer = self.instantiate_trainer()
         self.trainer.callbacks.insert(0, _Describe(self.predictor.describe()))  # type: ignore[attr-defined]

@@ -1,7 +1,6 @@
 """A user's files as a LightningDataModule."""
 
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,17 +67,21 @@ class FileDataModule(LightningDataModule):
         self.predictor.origin = Origin(
             None if path else self.sample, holdout, self.seed, dataclasses.asdict(self.layout)
         )
-        self._read_others(["val"])
+        self._add("val")
         return self.predictor
 
-    def use(self, predictor: Predictor, parts: Sequence[str]) -> None:
-        """Read those ``parts`` for a model that has its features. The training file is read and split as before."""
+    def use(self, predictor: Predictor, part: str) -> None:
+        """Read "train", "val", "test" or "predict" for a model that has its features.
+
+        Failing a file of its own, that is the held-out part of the training file, which is read and split as before.
+        """
         self.predictor, (self.sample, self.holdout, self.seed, layout) = predictor, predictor.origin
-        if self.layout == _GUESSED and "predict" not in parts:
+        if self.layout == _GUESSED and part != "predict":
             self.layout = Layout(**layout or {})
-        if any(self.paths[part] is None for part in parts) or "train" in parts:
+        part = "val" if part == "test" and self.paths["test"] is None else part
+        if part == "train" or self.paths[part] is None:
             self._split(self._sample() if self.paths["train"] is None else self._read("train"))
-        self._read_others(["val", *parts] if "train" in parts or self.paths["test"] is None else parts)
+        self._add("val" if part == "train" else part)
 
     def train_dataloader(self) -> DataLoader[Any]:
         return self._loader(self.examples["train"], shuffle=True)
@@ -109,8 +112,10 @@ class FileDataModule(LightningDataModule):
             labels.conform(found, predictor.labels, self.layout.scheme)
         return found
 
-    def _read_others(self, parts: Sequence[str]) -> None:
-        self.examples |= {part: self._read(part) for part in parts if part != "train" and self.paths[part] is not None}
+    def _add(self, part: str) -> None:
+        """Read a part's file if there is one, and list the labels that the model does not know."""
+        if self.paths[part] is not None:
+            self.examples[part] = self._read(part)
         found = {label for own in self.examples.values() if own.labels is not None for label in own.flat_labels()}
         self.unseen = sorted(found - set(self.predictor.labels))
 

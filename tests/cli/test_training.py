@@ -105,6 +105,21 @@ def test_an_unseen_label_is_an_error_and_is_reported(run, capsys):
     assert "there are 1 ('middle')" in shown.err
 
 
+def test_the_held_out_part_is_the_one_of_training(run):
+    Path("train.csv").write_text("label,x\n" + "".join(f"{'ab'[n % 2]},{n * n % 11}\n" for n in range(60)))
+    options = "--data.holdout=0.3", "--data.seed=5", "--data.layout.label=1"
+    checkpoint = fit(run, "gaussian_nb", "--data.train", "train.csv", *options)
+    held_out = gd.data.read("train.csv").split(0.3, 5)[1]
+    Path("val.csv").write_text(
+        "".join(f"{label},{x}\n" for label, (x,) in zip(held_out.labels, held_out.inputs, strict=True))
+    )
+    losses = [
+        metric(run("test", "--ckpt_path", checkpoint, f"--data.{part}={part}.csv"), "test_loss")
+        for part in ("train", "val")
+    ]
+    assert losses[0] == losses[1]
+
+
 def test_resuming(run):
     first = fit(run, "logistic_regression", "--trainer.max_epochs=2")
     second = fit(run, "logistic_regression", "--trainer.max_epochs=4", "--ckpt_path", first)
