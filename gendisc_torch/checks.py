@@ -94,6 +94,13 @@ def require_weights(weights: Tensor, name: str, shape: Sequence[int]) -> Tensor:
     return weights.detach().double().contiguous()
 
 
+def require_a_class(allowed: Tensor, kept: Tensor, name: str) -> Tensor:
+    """Return how many classes each row of booleans allows, refusing a ``kept`` row that allows none."""
+    sizes = allowed.sum(-1)
+    refuse((sizes == 0) & kept, sizes, f"the number of classes allowed by {name}", "it must be at least 1")
+    return sizes
+
+
 def require_labels(labels: Tensor, count: int, name: str, *, wait: bool = False) -> None:
     """Refuse labels that are neither below ``count`` nor ``IGNORE``. With ``wait``, by name on every device."""
     good = ((labels >= 0) & (labels < count)) | (labels == IGNORE)

@@ -94,6 +94,16 @@ def values_of(x: Tensor | Packed) -> Tensor:
     return x.values if isinstance(x, Packed) else x
 
 
+def first_steps(x: Packed) -> Tensor:
+    """Return where each sequence that has a step begins."""
+    return x.offsets[:-1][x.lengths > 0]
+
+
+def move_numbers(tags: Tensor, firsts: Tensor, num_tags: int) -> Tensor:
+    """Return ``previous * num_tags + tag`` for each step, and -1 at ``firsts``, which no move leads to."""
+    return (tags.roll(1) * num_tags + tags).index_fill_(0, firsts, -1)
+
+
 def like(x: Steps, values: Tensor) -> Steps:
     """Return per-step ``values``, packed if ``x`` is."""
     return x.with_values(values) if isinstance(x, Packed) else values

@@ -65,5 +65,4 @@ def _all_names(predictor: Predictor, examples: Examples) -> list[str]:
 
 
 def _numbers(examples: Examples, names: list[str]) -> torch.Tensor:
-    numbers = {name: number for number, name in enumerate(names)}
-    return torch.tensor([numbers[label] for label in examples.flat_labels()], dtype=torch.long)
+    return torch.tensor(examples.label_numbers(names), dtype=torch.long)

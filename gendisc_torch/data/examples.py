@@ -75,6 +75,11 @@ class Examples:
             raise fault(self.source, None, "there are no labels in this file")
         return self.labels if self.schema else list(itertools.chain.from_iterable(self.labels))
 
+    def label_numbers(self, names: Sequence[str]) -> list[int]:
+        """Return the place in ``names`` of each row's or word's label."""
+        numbers = {name: number for number, name in enumerate(names)}
+        return [numbers[label] for label in self.flat_labels()]
+
     def take(self, chosen: Sequence[int]) -> "Examples":
         labels = None if self.labels is None else [self.labels[index] for index in chosen]
         inputs, lines = [self.inputs[index] for index in chosen], [self.lines[index] for index in chosen]

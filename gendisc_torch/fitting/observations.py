@@ -8,7 +8,15 @@ from torch import Tensor
 
 from gendisc_torch import matrices
 from gendisc_torch.chain import Packed
-from gendisc_torch.checks import IGNORE, BadValue, as_integers, refuse, require_device, require_labels, require_shape
+from gendisc_torch.checks import (
+    IGNORE,
+    BadValue,
+    as_integers,
+    require_a_class,
+    require_device,
+    require_labels,
+    require_shape,
+)
 from gendisc_torch.emissions import Emission
 from gendisc_torch.emissions.estimates import Stage
 from gendisc_torch.emissions.family import Family
@@ -99,9 +107,7 @@ def observe(
         return matrices.select_rows(values, kept)
 
     if labels is not None and labels.dtype == torch.bool:
-        sizes = labels.sum(-1)
-        refuse((sizes == 0) & kept, sizes, f"the number of classes allowed by {name}", "it must be at least 1")
-        sizes = flatten(sizes)
+        sizes = flatten(require_a_class(labels, kept, name))
         labels = labels.byte().argmax(-1) if (sizes == 1).all() else None if (sizes == num_classes).all() else labels
     x = flatten(x.detach() if x.requires_grad else x)
     settled = labels is not None and labels.dtype != torch.bool and not emission.needs_em(x)

@@ -8,7 +8,7 @@ from torch import Tensor
 from gendisc_torch import matrices
 from gendisc_torch.chain import LinearChain, Packed
 from gendisc_torch.chain.inputs import aligned_values, step_mask
-from gendisc_torch.chain.packed import values_of
+from gendisc_torch.chain.packed import first_steps, move_numbers, values_of
 from gendisc_torch.checks import refuse, require_shape, require_weights
 from gendisc_torch.emissions import Emission, Statistics
 from gendisc_torch.emissions.estimates import Stage
@@ -63,9 +63,9 @@ class MarkovModel(GenerativeModel, Tagger):
         return data._replace(sequences=Packed(data.x, sizes))
 
     def count(self, data: Observations) -> Statistics:
-        assert data.labels is not None
-        states, count, firsts = data.labels, self.emission.num_classes, _firsts(data)
-        moves = (states.roll(1) * count + states).index_fill_(0, firsts, -1)
+        assert data.labels is not None and data.sequences is not None
+        states, count, firsts = data.labels, self.emission.num_classes, first_steps(data.sequences)
+        moves = move_numbers(states, firsts, count)
         statistics = {
             "start": Shares(states[firsts], _weights_at(data, firsts), count).totals(),
             "transitions": Shares(moves, data.weights, count**2).totals().view(count, count),
@@ -131,17 +131,12 @@ def _table(allowed: ArrayLike | None, name: str, shape: tuple[int, ...], alpha: 
     return Frequencies(*shape, alpha=alpha, allowed=given != 0)
 
 
-def _firsts(data: Observations) -> Tensor:
-    """Return the rows at which sequences begin."""
-    assert data.lengths is not None
-    return (data.lengths.cumsum(0) - data.lengths)[data.lengths > 0]
-
-
 def _weights_at(data: Observations, rows: Tensor) -> Tensor | None:
     return None if data.weights is None else data.weights[rows]
 
 
 def _sequence_weights(data: Observations) -> Tensor | None:
-    if data.weights is None or data.lengths is None:
+    if data.weights is None or data.sequences is None:
         return None
-    return data.weights.new_zeros(len(data.lengths)).masked_scatter_(data.lengths > 0, data.weights[_firsts(data)])
+    weights, lengths = data.weights[first_steps(data.sequences)], data.sequences.lengths
+    return weights.new_zeros(len(lengths)).masked_scatter_(lengths > 0, weights)

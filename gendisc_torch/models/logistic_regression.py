@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gendisc_torch import matrices
-from gendisc_torch.checks import refuse, require_labels, require_shape, require_weights
+from gendisc_torch.checks import require_a_class, require_labels, require_shape, require_weights
 from gendisc_torch.emissions.feature_maps import FeatureMap
 from gendisc_torch.fitting import lbfgs, softmax
 from gendisc_torch.fitting.design import Design
@@ -82,9 +82,7 @@ class LogisticRegression(LogLinearModel, Classifier):
         weights = row_weights(x, y, self._optional(sample_weight, "sample_weight"))
         if y.dtype == torch.bool:
             require_shape(y, "boolean y", (len(y), self.num_classes))
-            refuse(
-                (y.sum(1) == 0) & (weights > 0), y.sum(1), "the number of classes allowed by y", "it must be at least 1"
-            )
+            require_a_class(y, weights > 0, "y")
             y = y | (weights == 0)[:, None]
         else:
             require_labels(y := y.long(), self.num_classes, "y", wait=True)

@@ -123,8 +123,7 @@ class FileDataModule(LightningDataModule):
         predictor, encoded = self.predictor, self.predictor.encoder.transform(examples.inputs)
         if not predictor.recipe.supervised:  # the rows are one series
             return DataLoader([0], collate_fn=lambda _: (predictor.tensors(encoded),))  # type: ignore[arg-type]
-        numbers = {label: number for number, label in enumerate([*predictor.labels, *self.unseen])}
-        tags = np.array([numbers[label] for label in examples.flat_labels()])
+        tags = np.array(examples.label_numbers([*predictor.labels, *self.unseen]))
 
         def collate(chosen: list[int]) -> tuple[Any, Any]:
             x, y = predictor.tensors(encoded.take(chosen)), torch.from_numpy(tags[encoded.rows_of(chosen)])

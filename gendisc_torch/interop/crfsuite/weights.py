@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gendisc_torch import matrices
 from gendisc_torch.chain import LinearChain, Packed
+from gendisc_torch.chain.packed import first_steps, move_numbers
 from gendisc_torch.fitting import FitReport, lbfgs
 from gendisc_torch.fitting.design import Design
 from gendisc_torch.fitting.linear_objective import LinearObjective
@@ -38,7 +39,7 @@ def train(
     rows, gold = matrices.as_tensor(x, device), tags.values
     # CRFsuite sums the values themselves, and so loses a pair whose values are negative.
     states = matrices.totals(matrices.with_entries(rows, rows.values().abs()), Shares(gold, None, num_tags), x.shape[1])
-    moves = (gold.roll(1) * num_tags + gold).index_fill_(0, tags.offsets[:-1][tags.lengths > 0], -1)
+    moves = move_numbers(gold, first_steps(tags), num_tags)
     moves = Shares(moves, None, num_tags**2).totals().view(num_tags, num_tags)
     no_bias = torch.empty(0, dtype=torch.bool, device=device)
     support = [selection.keep(states, selection.all_states), no_bias, selection.keep(moves, selection.all_transitions)]
