@@ -16,7 +16,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 benchmark: .venv/.benchmark
-	for name in chain naive_bayes hmm discriminative; do $(BIN)/python scripts/benchmarks/$$name.py || exit; done
+	mkdir -p build
+	$(BIN)/python scripts/benchmarks/run.py --json build/benchmark.json
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

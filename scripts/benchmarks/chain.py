@@ -1,35 +1,79 @@
-"""Time the CRF layer beside its peers."""
+"""The CRF layer's loss with its gradients, marginals and Viterbi, and the same through pytorch-crf's stand-in.
 
-import argparse
+A size is batch, time, tags.
+"""
+
 import functools
-import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import torch
-from contenders import CONTENDERS, Problem
-from racing import Race, largest_difference, make_parser, report, share_that_differ
+from chain_peers import PEERS, pytorch_crf, pytorch_crf_graphed
+from chain_problems import Problem, gendisc
+from racing import OURS, Race, Work, largest_difference, relative_difference, share_that_differ
+from torch import Tensor
 
-SHAPES = ["32,128,9", "64,512,17", "256,256,48", "32,512,128"]
+TAGGING = ["32,128,9", "64,512,17", "256,256,48", "32,512,128"]
+OTHERS = ["900,14,3", "200,77,2", "5,333,23", "3,60,400", "4,40,1024"]
+FILLING = {"cpu": "1024,512,32", "cuda": "4096,1024,64"}
+TARGETS: dict[str, dict[str, dict[str, float]]] = {
+    "cpu": {"loss": {"pytorch-crf": 20}, "marginals": {"hmmlearn": 2}, "Viterbi": {"pytorch-crf": 15}},
+    "cuda": {
+        "loss": {"pytorch-crf": 150, "torch-struct": 8},
+        "marginals": {"dynamax": 3, "dynamax parallel": 3},
+        "Viterbi": {"torch-struct": 15, "dynamax": 15},
+    },
+}
+CHARTED = {"loss": "CRF loss and gradients", "marginals": "marginals", "Viterbi": "Viterbi"}
 
 
-def races(arguments: argparse.Namespace) -> Iterator[Race]:
-    """Peers that do not renormalise lose digits, and flip near ties, so their answers need only be close."""
-    for task, shape, ragged in itertools.product(arguments.tasks, arguments.shapes, (False, True)):
-        batch, length, tags = map(int, shape.split(","))
-        problem = Problem(batch, length, tags, ragged, arguments.device)
-        entrants = {name: functools.partial(CONTENDERS[name], problem, task) for name in ["gendisc", *arguments.peers]}
-        with torch.set_grad_enabled(task == "loss"):
-            yield Race(
+def drawn_apart(answer: Tensor, expected: Tensor) -> Tensor:
+    """Return 0.01 where two samples' means are six standard errors apart."""
+    return (answer.mean() - expected.mean()).abs() / (2 * expected.var() / len(expected)).sqrt() / 600
+
+
+ERRORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Viterbi": share_that_differ,  # near ties may flip
+    "sampling": drawn_apart,
+    **dict.fromkeys(["log partition", "top-k", "entropy", "KL"], relative_difference),
+}
+
+
+def race(task: str, make: "functools.partial[Problem]", **options: Any) -> Race:
+    """Return the race of every peer on the problem that ``make`` builds."""
+    size, variant, _ = make.args
+    peers = PEERS | ({"pytorch-crf graphed": pytorch_crf_graphed} if options.get("work") and size in TAGGING else {})
+    entrants = {name: functools.partial(enter, task) for name, enter in {OURS: gendisc, **peers}.items()}
+    options.setdefault("entrants", entrants)
+    return Race(
+        f"{task}, {variant}" if variant else task, size, make, error=ERRORS.get(task, largest_difference), **options
+    )
+
+
+def least_work(task: str, size: str) -> Work:
+    """The scores are read, and as much is written unless it is a path. Each pass takes 2 K^2 operations a step."""
+    *steps, count = map(int, size.split(","))
+    numbers, passes = math.prod(steps) * count, {"Viterbi": 1, "marginals": 2}.get(task, 3)
+    return Work(
+        4 * numbers + (8 * math.prod(steps) if task == "Viterbi" else 4 * numbers), 2 * passes * numbers * count
+    )
+
+
+def races(device: str) -> Iterator[Race]:
+    for size in ["1,25,5", *TAGGING, *(f"{size} ragged" for size in TAGGING), *OTHERS, FILLING[device]]:
+        make = functools.partial(Problem, size, "", device)
+        for task, label in CHARTED.items():
+            yield race(
                 task,
-                shape + " ragged" * ragged,
-                entrants,
-                share_that_differ if task == "viterbi" else largest_difference,
+                make,
+                targets=TARGETS[device][task] if size.split()[0] in TAGGING else {},
+                work=least_work(task, size) if size in (*TAGGING, FILLING[device]) else None,
+                chart=label if size == TAGGING[1] else None,
             )
-
-
-if __name__ == "__main__":
-    parser = make_parser(__doc__, ["loss", "marginals", "viterbi"])
-    parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="B,T,K")
-    parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], default=list(CONTENDERS)[1:])
-    arguments = parser.parse_args()
-    report(races(arguments), arguments)
+        if size in ("1,25,5", "32,128,9 ragged", "900,14,3"):
+            for task in ("loss", "Viterbi"):
+                entrants = {
+                    name: functools.partial(pytorch_crf, task, module=module)
+                    for name, module in ((OURS, "gendisc_torch.interop.torchcrf"), ("pytorch-crf", "torchcrf"))
+                }
+                yield Race(f"{task}, stand-in", size, make, entrants, ERRORS.get(task, largest_difference))

@@ -1,115 +1,168 @@
-"""Timing libraries side by side in one run, having checked that each gives the same answer."""
+"""Timing libraries side by side, having checked that each gives the same answer.
 
-import argparse
-import json
-import platform
+A group of benchmarks is a module whose ``races(device)`` yields each ``Race``, smallest first, and does no work itself.
+"""
+
 import statistics
-import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from importlib import metadata
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import machine
 import torch
 from torch import Tensor
 
+OURS = "gendisc"
+COMPILING = (OURS, "dynamax", "PGMax")  # the beginnings of the names whose first call compiles
 ROUNDS = 3
+PATIENCE = 1000  # milliseconds; a first call on the host that takes longer, and compiles nothing, is the only one
+
+Row = dict[str, Any]
 
 
 @dataclass
 class Contender:
-    """Only ``run`` is timed. A peer gets its input ready beforehand, in its own layout and precision."""
+    """Only ``run`` is timed. A peer gets its input ready beforehand, in its own layout and precision.
+
+    Attributes:
+        answer: Makes the output comparable. It may give only the first rows, or None if there is nothing to compare.
+        share: The share of the rows that a slow peer is given, if its cost is linear in them. Its time is scaled up.
+        device_bytes: What it needs on the GPU outside torch's allocator.
+        grad: Whether autograd is on.
+        clock: Reads the milliseconds from the output, if only a part of ``run`` counts.
+    """
 
     run: Callable[[], Any]
     answer: Callable[[Any], Any] = lambda output: output
+    share: float = 1.0
+    device_bytes: Callable[[], int] = lambda: 0
+    grad: bool = False
+    clock: Callable[[Any], float] | None = None
 
 
-@dataclass
-class Race:
-    task: str
-    size: str
-    entrants: Mapping[str, Callable[[], Contender | None]]  # gendisc first; None if one does not take part
-    error: Callable[[Tensor, Tensor], Tensor]  # of an answer against gendisc's, which must be below 0.01
+Entrant = Callable[[Any], Contender | None]
+"""From the problem to a contender, or to None if it does not take part."""
+
+
+class Work(NamedTuple):
+    """The least that any method must do, from which the hardware's floor follows."""
+
+    bytes: float  # read and written
+    operations: float  # additions, multiplications and comparisons
 
 
 def largest_difference(answer: Tensor, expected: Tensor) -> Tensor:
     return (answer - expected).abs().max()
 
 
+def relative_difference(answer: Tensor, expected: Tensor) -> Tensor:
+    return largest_difference(answer, expected) / expected.abs().max()
+
+
 def share_that_differ(answer: Tensor, expected: Tensor) -> Tensor:
     return (answer != expected).double().mean()
 
 
-def time_calls(contender: Contender, seconds: float, cuda: bool) -> list[float]:
-    """Return the wall milliseconds of each call made in ``seconds``, and of at least one."""
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while not times or time.perf_counter() < deadline:
+@dataclass
+class Race:
+    """One row of the benchmark.
+
+    Attributes:
+        make: Builds the problem. Races that follow one another with the same ``make`` share it.
+        entrants: "gendisc" first, and then its peers.
+        error: Of a peer's answer against gendisc's. It must be below 0.01: peers that do not renormalise lose digits.
+        baselines: Other work to measure against, for where no peer exists. Its answers are not compared.
+        targets: How many times as fast as each named peer or baseline gendisc should be; under "ms", its longest time.
+        work: Given for the headline rows.
+        chart: The row's label, if it is in the README's chart.
+    """
+
+    task: str
+    size: str
+    make: Callable[[], Any]
+    entrants: Mapping[str, Entrant]
+    error: Callable[[Tensor, Tensor], Tensor] = largest_difference
+    baselines: Mapping[str, Entrant] = field(default_factory=dict)
+    targets: Mapping[str, float] = field(default_factory=dict)
+    work: Work | None = None
+    chart: str | None = None
+
+
+def run_race(race: Race, problem: Any, names: list[str], seconds: float | None, cuda: bool) -> Iterator[Row]:
+    """Yield the results so far as each of ``names`` is about to run, and at the end, so that a crash loses little.
+
+    With ``seconds`` of None, each makes only its first call. Else they are timed in turn, for several rounds, so that a
+    slow spell of the machine hits them all.
+    """
+    results: Row = {}
+    waiting: dict[str, Contender] = {}
+    times: dict[str, list[float]] = {}
+    expected = None
+    for name in names:
+        yield results | {name: {"failure": "did not end"}}
+        try:
+            if (contender := {**race.entrants, **race.baselines}[name](problem)) is None:
+                continue
+            output, first, memory = _watch(contender, cuda)
+            results[name] = {"first_ms": first, "share": contender.share, "baseline": name in race.baselines}
+            answer = None if name in race.baselines else contender.answer(output)
+            del output
+            if answer is not None:
+                answer = torch.as_tensor(answer).detach().cpu().double()
+                expected = answer if name == OURS else expected
+                if name != OURS and expected is not None:
+                    results[name]["error"] = error = float(race.error(answer, expected[: len(answer)]))
+                    if not error < 0.01:
+                        results[name]["failure"] = f"disagrees, with an error of {error:.3g}"
+            if seconds is None:
+                continue
+            last = first
+            if first < PATIENCE or name.startswith(COMPILING) or memory["device_mb"] > 0:
+                last, memory = _watch(contender, cuda)[1:]
+            times[name] = [last] if last > max(1000 * seconds, 100) else []
+            waiting |= {} if times[name] else {name: contender}
+            results[name] |= memory | _summary([last], contender.share)
+        except ModuleNotFoundError as missing:
+            results[name] = {"left_out": f"{missing.name} is not installed"}
+        except Exception as failure:  # whatever one library does, the others still run
+            results[name] = {"left_out" if "out of memory" in str(failure).lower() else "failure": describe(failure)}
+        torch.cuda.empty_cache()  # JAX cannot use what torch's allocator holds
+    yield results
+    for _ in range(ROUNDS):
+        for name, contender in waiting.items():
+            time.sleep(0 if cuda else 0.03)  # until the last one's threads have stopped spinning
+            deadline = time.perf_counter() + (seconds or 0) / ROUNDS
+            times[name].append(_time(contender, cuda)[1])
+            while time.perf_counter() < deadline:
+                times[name].append(_time(contender, cuda)[1])
+            results[name] |= _summary(times[name], contender.share)
+    yield results
+
+
+def describe(failure: BaseException) -> str:
+    return f"{type(failure).__name__}: {' '.join(str(failure).split())[:200]}"
+
+
+def _time(contender: Contender, cuda: bool) -> tuple[Any, float]:
+    with torch.set_grad_enabled(contender.grad):
         began = time.perf_counter()
-        contender.run()
+        output = contender.run()
         if cuda:
             torch.cuda.synchronize()
-        times.append(1000 * (time.perf_counter() - began))
-    return times
+        elapsed = time.perf_counter() - began
+    return output, contender.clock(output) if contender.clock else 1000 * elapsed
 
 
-def run_race(race: Race, seconds: float, cuda: bool) -> dict[str, dict[str, float]]:
-    """Time the contenders in turn, for several rounds so that a slow spell of the machine hits them all."""
-    contenders, expected = {}, None
-    for name, enter in race.entrants.items():
-        try:
-            if contender := enter():
-                answer = torch.as_tensor(contender.answer(contender.run())).detach().cpu().double()
-                expected = answer if expected is None else expected
-                if not (error := race.error(answer, expected[: len(answer)])) < 0.01:
-                    raise SystemExit(f"{name} disagrees on {race.task} at {race.size}: error {error:.3g}")
-                contenders[name] = contender
-        except (ModuleNotFoundError, RuntimeError) as failure:  # not installed, not built for CUDA, or out of memory
-            if name.startswith(("gendisc", "stand-in")):
-                raise
-            print(f"{name} left out: {type(failure).__name__}: {str(failure)[:60]}", file=sys.stderr)
-        torch.cuda.empty_cache()  # JAX cannot use what torch's allocator holds
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
-        for name, contender in contenders.items():
-            time.sleep(0.2)  # until the last one's threads have stopped spinning
-            times[name] += time_calls(contender, seconds / ROUNDS, cuda)
-    quartiles = {name: statistics.quantiles(found, method="inclusive") for name, found in times.items()}
-    return {name: {"ms": middle, "spread_ms": high - low} for name, (low, middle, high) in quartiles.items()}
+def _watch(contender: Contender, cuda: bool) -> tuple[Any, float, dict[str, float]]:
+    """Return a call's output, its milliseconds and its peak memory."""
+    with machine.peak_memory(cuda) as memory:
+        output, milliseconds = _time(contender, cuda)
+    memory["device_mb"] += contender.device_bytes() / 1e6
+    return output, milliseconds, memory
 
 
-def describe_machine(device: str) -> dict[str, Any]:
-    libraries = {"torch", "triton", "numba", "pytorch-crf", "torch-struct", "hmmlearn", "dynamax", "jax"}
-    libraries |= {"scikit-learn", "pomegranate", "python-crfsuite"}
-    versions = {
-        found.name: found.version for found in metadata.distributions() if found.name.replace("_", "-") in libraries
-    }
-    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-    return {"device": torch.cuda.get_device_name() if device == "cuda" else cpu, **dict(sorted(versions.items()))}
-
-
-def make_parser(description: str | None, tasks: list[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="torch's threads")
-    parser.add_argument("--seconds", type=float, default=0.6, help="time spent on each figure")
-    parser.add_argument("--json", type=Path, help="also write the figures and their spread here")
-    return parser
-
-
-def report(races: Iterable[Race], arguments: argparse.Namespace) -> None:
-    """Run the races, and print each median, with the peers' as multiples of gendisc's."""
-    torch.set_num_threads(arguments.threads)
-    machine, rows = describe_machine(arguments.device), []
-    print(", ".join(f"{key} {value}" for key, value in machine.items()), "\nmedian ms")
-    for race in races:
-        results = run_race(race, arguments.seconds, arguments.device == "cuda")
-        rows.append({"task": race.task, "size": race.size, "results": results})
-        ours = results["gendisc"]["ms"]
-        peers = [f"{name} {found['ms']:.3g} ({found['ms'] / ours:.1f}x)" for name, found in list(results.items())[1:]]
-        print(f"{race.task:24} {race.size:24} gendisc {ours:<8.3g}", " | ".join(peers), flush=True)
-        if arguments.json:
-            arguments.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=1))
+def _summary(times: list[float], share: float) -> Row:
+    """Return the median, and the interquartile range if there are several calls."""
+    low, middle, high = statistics.quantiles(times, method="inclusive") if len(times) > 1 else times * 3
+    return {"ms": middle / share, "spread_ms": (high - low) / share if len(times) > 1 else None, "calls": len(times)}
