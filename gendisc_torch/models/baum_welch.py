@@ -123,7 +123,7 @@ class MarkovModel(GenerativeModel, Tagger):
 
 def _table(allowed: ArrayLike | None, name: str, shape: tuple[int, ...], alpha: float | None) -> Frequencies:
     if allowed is None:
-        return Frequencies(*shape, alpha=alpha, allowed=torch.ones(shape, dtype=torch.bool))
+        return Frequencies(*shape, alpha=alpha, allowed=torch.ones(shape, dtype=torch.bool, device="cpu"))
     given = matrices.as_tensor(allowed, name=name).cpu()
     require_shape(given, name, shape)
     refuse((given != 0) & (given != 1), given, name, "it holds 1 for what is allowed and 0 for the rest")
