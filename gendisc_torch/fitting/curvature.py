@@ -4,6 +4,7 @@ A score's block of the Hessian is X' diag(p (1 - p)) X + l2. A run starts with i
 If that is slow it adds the correlations of the columns, and if that is slow too, each row's and score's own p (1 - p).
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,10 +16,12 @@ _MOST_CORRELATED = 2048  # columns; beyond this they cost more than they save
 _MOST_NUMBERS = 2**24  # in the matrix made dense, and in all the scores' blocks
 
 
-def diagonal(design: Design, variance: float, l2: float) -> tuple[Tensor, float]:
+def diagonal(design: Design, num_scores: int, variance: float, l2: float) -> tuple[Tensor, float]:
     """Return the curvature of each column's weights, and of a bias."""
     squares, total = design.squares, design.total
-    if matrices.is_sparse(design.x):
+    if matrices.is_sparse(design.x) and num_scores == 1:
+        variance *= 0.3  # the rows that a feature settles are surer than the typical one
+    elif matrices.is_sparse(design.x):
         # The true diagonal grows with a column's uses. Its square root serves better, as frequent features overlap.
         squares, total, variance = squares / design.uses.sqrt().clamp(min=1), total**0.5, 5 * variance
     curvature = variance * squares + l2
@@ -32,7 +35,8 @@ def correlations_due(design: Design, iteration: int) -> bool:
 def correlations(design: Design) -> Tensor | None:
     """Return the cosines between the columns of a dense matrix from a sample of its rows, or None if they are noise."""
     x, size = design.x, max(8192, 64 * design.x.shape[1])
-    chosen = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:size].to(x.device)
+    numbers = np.random.default_rng(0).choice(len(x), min(size, len(x)), replace=False)
+    chosen = torch.from_numpy(numbers).to(x.device)
     sample: Tensor = (x[chosen] - design.mean) * (design.weights[chosen, None] / design.total).sqrt().to(x.dtype)
     sample = (sample / sample.norm(dim=0)).nan_to_num_(0, 0, 0)
     cosines = (sample.T @ sample).double().fill_diagonal_(0)
@@ -56,6 +60,7 @@ def blocks_due(design: Design, num_scores: int, iteration: int) -> bool:
 def own_blocks(design: Design, errors: Tensor, l2: float, *, with_bias: bool) -> Tensor:
     """Return each score's block, given the loss's gradient in the scores, which is weight * (p - indicator)."""
     rows, weights = design.rows.to_dense().double(), design.weights[:, None]
+    rows = rows if design.rest is None else rows - design.rest
     rows = torch.nn.functional.pad(rows, (0, 1), value=1) if with_bias else rows
     variances = (errors.abs() * (1 - errors.abs() / weights)).where(weights > 0, 0).clamp_(min=0)
     variances += 1e-6 * weights * (variances.sum(0) / design.total + 1e-12)  # a row that is far out still bounds a step

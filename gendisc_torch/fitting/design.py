@@ -12,6 +12,8 @@ from gendisc_torch.matrices import Shares
 Loss = Callable[[Tensor, Sequence[Tensor]], Tensor]
 """From the ``(rows, scores)`` of the inputs, and any other weights, to the summed loss."""
 
+Shortcut = Callable[[Tensor], tuple[Tensor | float, Tensor]]
+"""From a ``(features + 1, scores)`` table, whose last row is the bias, to the summed loss and the table's gradient."""
 
 _SMALL = 2**21
 """Products in one evaluation. Up to this, float64 costs next to nothing, and finds the optimum of awkward data."""
@@ -20,7 +22,8 @@ _SMALL = 2**21
 class Design:
     """A matrix, less the mean of each column if ``center``, so that shifted columns are as easy as centred ones.
 
-    A sparse column is centred only if every row that counts stores it, so the matrix stays as sparse as it was.
+    A mean is taken off the entries themselves only where it could swamp their digits, and off those of a sparse column
+    only if every row that counts stores it. The rest is left for the bias to take up, which copies and fills nothing.
 
     Args:
         x: ``(rows, features)``, dense or sparse CSR, float32 or float64.
@@ -29,36 +32,49 @@ class Design:
         center: Whether the model has a bias to take up the means.
 
     Attributes:
-        mean: What is taken off each column.
-        squares: Each column's weighted sum of squares after that, in float64.
+        shift: What is taken off each column of ``rows``.
+        rest: What is then left of its mean, or None if nothing is.
+        squares: Each column's weighted sum of squares about its mean, in float64.
         uses: The weight of the rows in which each column is not zero, at most.
     """
 
     def __init__(self, x: Tensor, num_scores: int, weights: Tensor, *, center: bool) -> None:
-        x = x.double() if (matrices.entries(x).numel() + x.shape[0]) * num_scores <= _SMALL else x
-        self.x, self.weights, self.total = x, weights, float(weights.sum())
+        small = (matrices.entries(x).numel() + x.shape[0]) * num_scores <= _SMALL
+        x = x.double() if small else x
+        self.x, self.weights, self.total = x, weights.contiguous(), float(weights.sum())
         shares, width = Shares(weights.new_zeros(len(weights), dtype=torch.long), weights, 1), x.shape[1]
-        if not matrices.is_sparse(x):
+        if matrices.is_sparse(x):
+            rows, ones = matrices.Rows.of(x), torch.ones_like(x.values())
+            least, most = rows.columns.aminmax() if len(ones) else (0, 0)
+            if least < 0 or most >= width:
+                raise ValueError(f"x has {width} columns, but stores one numbered {int(least if least < 0 else most)}")
+
+            def sums(values: Tensor, by_row: Tensor = weights) -> Tensor:
+                return matrices.totals(rows._replace(values=values), shares._replace(weights=by_row), width)[0]
+
+            self.uses, mean = sums(ones), sums(rows.values) / self.total * center
+            counted = (weights > 0).double()  # whole numbers, so that the comparison is exact
+            self.shift = mean.where(sums(ones, counted) == counted.sum(), 0).to(x.dtype)
+            squares = sums(self.rows.values().double().square())
+            self.squares = (squares - self.total * (mean - self.shift).square()).clamp_(min=0)
+            rest = mean.where(self.shift == 0, 0)
+        else:
             self.uses, mean, scatter = (moment[0] for moment in matrices.centred_moments(x, shares))
-            self.mean = (mean * center).to(x.dtype)
-            self.squares = scatter + self.uses * (mean - self.mean).square()
-            return
+            self.squares, mean = scatter + self.uses * mean.square() * (not center), mean * center
+            far = small or bool((self.uses * mean.square() > scatter).any())
+            self.shift, rest = (mean * far).to(x.dtype), mean * (not far)
+        self.rest = rest.to(x.dtype) if rest.any() else None
 
-        def sums(values: Tensor, by_row: Tensor = weights) -> Tensor:
-            return matrices.totals(matrices.with_entries(x, values), shares._replace(weights=by_row), width)[0]
-
-        self.uses = sums(torch.ones_like(x.values()))
-        counted = (weights > 0).double()  # whole numbers, so that the comparison is exact
-        everywhere = sums(torch.ones_like(x.values()), counted) == counted.sum()
-        self.mean = (sums(x.values()) / self.total).where(everywhere & center, 0).to(x.dtype)
-        self.squares = sums(self.rows.values().double().square())
+    @property
+    def mean(self) -> Tensor:
+        return self.shift if self.rest is None else self.shift + self.rest
 
     @cached_property
     def rows(self) -> Tensor:
-        x, mean = self.x, self.mean
-        if not mean.any():
+        x, shift = self.x, self.shift
+        if not shift.any():
             return x
-        return matrices.with_entries(x, x.values() - mean[x.col_indices()]) if matrices.is_sparse(x) else x - mean
+        return matrices.with_entries(x, x.values() - shift[x.col_indices()]) if matrices.is_sparse(x) else x - shift
 
     @cached_property
     def columns(self) -> Tensor:

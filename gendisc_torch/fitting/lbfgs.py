@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,8 +19,8 @@ _TRIALS = 30  # before the line search gives up
 class Objective(Protocol):
     diagonal: Tensor  # a rough inverse of the Hessian's diagonal
 
-    def __call__(self, point: Tensor) -> tuple[float, Tensor]:
-        """Return the smooth part's value and gradient."""
+    def __call__(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the smooth part's float64 value and its gradient."""
 
     def precondition(self, vector: Tensor) -> Tensor:
         """Multiply by a rough inverse Hessian."""
@@ -46,32 +46,40 @@ class _History:
 
     def __init__(self, point: Tensor, memory: int) -> None:
         self.steps, self.changes = point.new_empty(2, memory, len(point)).unbind()
-        self.products, self.count = np.zeros((memory, memory)), 0
+        self.slots = list(zip(self.steps, self.changes, strict=True))  # a ring
+        self.inverse, self.curvatures = np.zeros((memory, memory)), np.zeros(memory)  # of R, and its diagonal
+        self.count, self.scale = 0, 1.0
 
-    def add(self, step: Tensor, change: Tensor) -> None:
-        if not float(step @ change) > 0:
-            return
-        slot, self.count = self.count % len(self.steps), self.count + 1
-        self.steps[slot], self.changes[slot], self.products[slot] = step, change, 0  # the slots form a ring
-        self.products[: self.count, slot] = (self.steps[: self.count] @ change).tolist()
+    def add(self, points: tuple[Tensor, Tensor], gradients: tuple[Tensor, Tensor], *, moved_only: bool) -> None:
+        """Keep the difference of each pair, which is the later and the earlier. :meth:`direction` must follow."""
+        (step, change), self.count = self.slots[self.count % len(self.slots)], self.count + 1
+        torch.sub(*points, out=step)
+        torch.sub(*gradients, out=change)
+        if moved_only:
+            change.masked_fill_(step == 0, 0)
 
     def direction(self, slope: Tensor, precondition: Callable[[Tensor], Tensor]) -> Tensor:
         """Return minus the inverse Hessian's estimate times ``slope``."""
         if self.count == 0:
             return -precondition(slope)
-        steps, changes, latest = (
-            self.steps[: self.count],
-            self.changes[: self.count],
-            (self.count - 1) % len(self.steps),
-        )
-        products = self.products[: self.count, : self.count]
-        curvatures = products.diagonal()
-        inverse = np.linalg.inv(products / curvatures) / curvatures[:, None]
-        scale = curvatures[latest] / max(float(changes[latest] @ precondition(changes[latest])), 1e-300)
-        first = inverse @ (steps @ slope).tolist()
-        middle = precondition(torch.addmv(slope, changes.T, slope.new_tensor(first), alpha=-1))
-        second = inverse.T @ (curvatures * first - scale * np.array((changes @ middle).tolist()))
-        return torch.addmv(middle, steps.T, slope.new_tensor(second), beta=-scale, alpha=-1)
+        kept, slot = slice(self.count), (self.count - 1) % len(self.slots)
+        steps, changes, change = self.steps[kept], self.changes[kept], self.slots[slot][1]
+        inverse, curvatures = self.inverse[kept, kept], self.curvatures[kept]
+        found = _read(torch.cat([steps @ change, steps @ slope, (change @ precondition(change))[None]]))
+        column, slopes = found[:-1].reshape(2, -1)
+        # R loses its first row and column, and gains a last. A pair that shows no curvature is left out.
+        inverse[slot], inverse[:, slot], curvatures[slot] = 0, 0, column[slot]
+        if column[slot] > 0:
+            inverse[:, slot] = inverse @ column / -column[slot]
+            inverse[slot, slot], self.scale = 1 / column[slot], column[slot] / max(found[-1], 1e-300)
+        first = inverse @ slopes
+        middle = precondition(torch.addmv(slope, changes.T, torch.from_numpy(first).to(slope), alpha=-1))
+        second = (curvatures * first - self.scale * _read(changes @ middle)) @ inverse
+        return middle.addmv_(steps.T, torch.from_numpy(second).to(slope), beta=-self.scale, alpha=-1)
+
+
+def _read(values: Tensor) -> np.ndarray[Any, Any]:
+    return values.numpy(force=True).astype(np.float64)
 
 
 def minimize(objective: Objective, point: Tensor, l1: Tensor | None, options: Options) -> tuple[Tensor, FitReport]:
@@ -79,7 +87,9 @@ def minimize(objective: Objective, point: Tensor, l1: Tensor | None, options: Op
 
     def evaluate(point: Tensor) -> tuple[float, Tensor]:
         value, gradient = objective(point)
-        return value if l1 is None else value + float((l1 * point.abs()).sum(dtype=torch.float64)), gradient
+        return float(
+            value if l1 is None else value + torch.linalg.vector_norm(l1 * point, 1, dtype=torch.float64)
+        ), gradient
 
     def stop(converged: bool, reason: str) -> tuple[Tensor, FitReport]:
         return point, FitReport(converged, reason, values)
@@ -120,8 +130,7 @@ def minimize(objective: Objective, point: Tensor, l1: Tensor | None, options: Op
             history.count, stuck = 0, True
             continue
 
-        step, change = found[0] - point, found[2] - gradient
-        history.add(step, change if l1 is None else change.masked_fill_(step == 0, 0))
+        history.add((found[0], point), (found[2], gradient), moved_only=l1 is not None)
         (point, value, gradient), stuck = found, False
         values.append(value)
         if options.callback is not None:

@@ -1,13 +1,12 @@
 """The objective of a linear model."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from gendisc_torch.fitting import curvature, lbfgs
-from gendisc_torch.fitting.design import Design, Loss
+from gendisc_torch.fitting.design import Design, Loss, Shortcut
 from gendisc_torch.fitting.report import FitReport
 
 
@@ -21,7 +20,7 @@ class LinearObjective:
         l2: The weight of that penalty.
         l1: That of |weight, others|_1, which :meth:`solve` adds.
         support: For each of them, booleans that say which entries are free. The others are 0.
-        shortcut: Gives the loss and its gradients from the weight and the bias, faster than autograd.
+        shortcut: Gives the loss and its gradient faster than autograd, if there are no others.
     """
 
     def __init__(
@@ -32,7 +31,7 @@ class LinearObjective:
         l2: float,
         l1: float,
         support: Sequence[Tensor] | None = None,
-        shortcut: Callable[[Tensor, Tensor], Sequence[Any]] | None = None,
+        shortcut: Shortcut | None = None,
     ) -> None:
         self.design, self.loss, self.l2, self.dtype = design, loss, l2, design.x.dtype
         weight, bias, *others = (part.detach().double() for part in start)
@@ -56,15 +55,19 @@ class LinearObjective:
         weight, bias, *others = self._unpack(point)
         return [weight.T, bias - self.design.mean.double() @ weight[:, : len(bias)].double(), *others], report
 
-    def __call__(self, point: Tensor) -> tuple[float, Tensor]:
-        parts, weights = self._unpack(point), point * self.penalized
+    def __call__(self, point: Tensor) -> tuple[Tensor, Tensor]:
         if self.shortcut is not None:
-            value, *gradients = self.shortcut(*parts)
+            value, table = self.shortcut(self._table(self._uncentred(point)))
+            gradient = table.view(-1)
         else:
-            value, errors, *others = self.design.differentiate(self.loss, *parts)
-            gradients = [self.design.columns @ errors, errors[:, : len(parts[1])].sum(0), *others]
-        penalty = self.l2 / 2 * float(weights.square().sum(dtype=torch.float64))
-        return float(value) + penalty, self._pack(gradients).add_(weights, alpha=self.l2)
+            value, errors, *others = self._differentiate(point)
+            gradient = self._pack([self.design.columns @ errors, errors[:, : self.sizes[1]].sum(0), *others])
+        if self.design.rest is not None:
+            table = self._table(gradient)
+            table[:-1].addr_(self.design.rest, table[-1], alpha=-1)
+        weights = point * self.penalized
+        norm = torch.linalg.vector_norm(weights, dtype=torch.float64)
+        return self.l2 / 2 * norm * norm + value, gradient.add_(weights, alpha=self.l2)
 
     def precondition(self, vector: Tensor) -> Tensor:
         if self.blocks is None:
@@ -82,21 +85,33 @@ class LinearObjective:
         if curvature.correlations_due(design, iteration):
             self.cosines, self.variance = curvature.correlations(design), 0.0
         if not 0.5 < self.variance / variance < 2:
-            self.variance, (columns, bias) = variance, curvature.diagonal(design, variance, self.l2)
+            self.variance, (columns, bias) = variance, curvature.diagonal(design, scores, variance, self.l2)
             self.diagonal = self._spread(1 / columns[:, None], 1 / bias, 1 / (bias / scores**0.5 + self.l2))
             if self.cosines is not None and not self.refined:
                 self.blocks = curvature.invert(curvature.shared_block(self.cosines, columns, self.l2), self.dtype)
         if curvature.blocks_due(design, scores, iteration):
-            parts, with_bias = self._unpack(point), self.sizes[1] == scores
-            blocks = curvature.own_blocks(
-                design, design.differentiate(self.loss, *parts)[1], self.l2, with_bias=with_bias
-            )
+            errors = self._differentiate(point)[1]
+            blocks = curvature.own_blocks(design, errors, self.l2, with_bias=self.sizes[1] == scores)
             if self.sparse:  # weights that are held at 0 must not be counted on to move
                 moving = self._expand(point)[: blocks.shape[1] * scores].view(-1, scores).T != 0
                 blocks = (blocks * moving[..., None] * moving[:, None]).diagonal_scatter(
                     blocks.diagonal(0, 1, 2), 0, 1, 2
                 )
             self.blocks, self.refined = curvature.invert(blocks, self.dtype), True
+
+    def _differentiate(self, point: Tensor) -> tuple[Tensor, ...]:
+        return self.design.differentiate(self.loss, *self._unpack(self._uncentred(point)))
+
+    def _uncentred(self, point: Tensor) -> Tensor:
+        """Return the point with the bias for the design's ``rows``, which keep the rest of their means."""
+        if self.design.rest is not None:
+            table = self._table(point := point.clone())
+            table[-1].addmv_(table[:-1].T, self.design.rest, alpha=-1)
+        return point
+
+    def _table(self, point: Tensor) -> Tensor:
+        """View the weight with the bias as its last row, in a model with a bias for each score and no support."""
+        return point[: self.sizes[0] + self.sizes[1]].view(-1, self.sizes[1])
 
     def _balance(self, table: Tensor) -> Tensor:
         """Take off the mean over the scores, where the optimum has none: it changes no loss, and L2 only counts it."""

@@ -1,33 +1,39 @@
-"""Logistic regression's summed loss and its gradients, without autograd."""
+"""Logistic regression's summed loss and its gradient, without autograd. One score stands for two classes."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from gendisc_torch import matrices
-from gendisc_torch.fitting.design import Design
+from gendisc_torch import kernels
+from gendisc_torch.fitting.design import Design, Shortcut
 
 
-def shortcut(design: Design, labels: Tensor, num_classes: int) -> Callable[[Tensor, Tensor], Sequence[Any]]:
-    """Return the quickest function from the weight and the bias to the loss and their gradients."""
-    if in_one_pass := matrices.softmax_loss(design.x, num_classes):
-        return functools.partial(in_one_pass, design.x.contiguous(), design.mean, labels.contiguous(), design.weights)
-    weights, gold = design.weights.to(design.x.dtype)[:, None], labels.clamp(min=0)[:, None]
-    against = (1 - 2 * gold).to(weights.dtype)
+def shortcut(design: Design, labels: Tensor, num_classes: int) -> Shortcut | None:
+    """Return the quickest way to the weighted loss of ``design.rows``, or None if that is autograd."""
+    name, labels, find_errors = kernels.choose(None, labels.device), labels.contiguous(), softmax_errors
+    if num_classes == 1:
+        return None
+    if name != "reference":
+        backend = kernels.load(f"{__package__}.backends", name)
+        if name == "numba" and (in_one_pass := backend.in_one_pass(design, labels, num_classes)):
+            return cast(Shortcut, in_one_pass)
+        if name == "triton" and num_classes <= backend.MOST_CLASSES:
+            find_errors = backend.softmax_errors
 
-    def evaluate(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        scores = (design.rows @ weight).add_(bias)
-        if num_classes == 2:
-            margins = scores.mul_(against)
-            losses, errors = -torch.nn.functional.logsigmoid(-margins), margins.sigmoid().mul_(against)
-        else:
-            logs = scores.log_softmax(1)
-            losses = -logs.gather(1, gold)
-            errors = logs.exp_().scatter_(1, gold, (-losses).expm1())
-        errors.mul_(weights)
-        return losses[:, 0].double() @ design.weights, design.columns @ errors, errors.sum(0)
+    def evaluate(table: Tensor) -> tuple[Tensor, Tensor]:
+        gradient, scores = torch.empty_like(table), (design.rows @ table[:-1]).contiguous()
+        value, errors, gradient[-1] = find_errors(scores, table[-1], labels, design.weights)
+        gradient[:-1] = design.columns @ errors
+        return value, gradient
 
     return evaluate
+
+
+def softmax_errors(scores: Tensor, bias: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the weighted loss of ``scores + bias``, and its gradients in those two. ``scores`` may be overwritten."""
+    count, gold = len(bias), labels.clamp(min=0)[:, None]
+    logs = (torch.nn.functional.pad(scores + bias, (1, 0)) if count == 1 else scores.add_(bias)).log_softmax(1)
+    own = logs.gather(1, gold)
+    errors = logs.exp_().scatter_(1, gold, own.expm1())[:, -count:].mul_(weights.to(logs.dtype)[:, None])
+    return -own[:, 0].double() @ weights, errors, errors.sum(0)

@@ -17,7 +17,7 @@ from gendisc_torch.matrices.layouts import (
     select_rows,
     with_entries,
 )
-from gendisc_torch.matrices.ops import centred_moments, log_product, moments, normal_scores, softmax_loss, totals
+from gendisc_torch.matrices.ops import centred_moments, log_product, moments, normal_scores, totals
 
 __all__ = [
     "ArrayLike",
@@ -40,7 +40,6 @@ __all__ = [
     "require_range",
     "select_columns",
     "select_rows",
-    "softmax_loss",
     "totals",
     "with_entries",
 ]

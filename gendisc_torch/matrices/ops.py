@@ -1,6 +1,6 @@
 """The backends' passes as functions of any matrix, differentiable where they score."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import inf
 from typing import Any, cast
 
@@ -56,12 +56,6 @@ def centred_moments(x: Tensor, shares: Shares) -> tuple[Tensor, Tensor, Tensor]:
             break
     assert centers is not None
     return weight, centers, scatter
-
-
-def softmax_loss(x: Tensor, num_classes: int) -> Callable[..., Any] | None:
-    """Return the CPU's one-pass logistic loss, if ``x`` is dense and the weights fit its cache."""
-    fits = x.is_cpu and not is_sparse(x) and 1 < num_classes <= 64 and x.shape[1] * max(num_classes, 16) <= 2**17
-    return cast(Any, _backend(x)).softmax_loss if fits else None
 
 
 def totals(x: Tensor | Rows, shares: Shares, width: int) -> Tensor:

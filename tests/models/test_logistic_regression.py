@@ -138,12 +138,56 @@ def test_the_shortcuts_equal_autograd(monkeypatch, device, rows, width, classes,
         design.Design(x.to_sparse_csr() if sparse else x, 1, weights, center=True),
     )
     torch.nn.init.normal_(model.weight), torch.nn.init.normal_(model.bias)
-    loss = model.loss(x - inputs.mean, y, reduction="none").double() @ weights
+    loss = model.loss(x - inputs.shift, y, reduction="none").double() @ weights
     for_weight, for_bias = torch.autograd.grad(loss, [model.weight, model.bias])
-    value, *gradients = softmax.shortcut(inputs, y, classes)(model.weight.detach().T.contiguous(), model.bias.detach())
+    value, gradient = softmax.shortcut(inputs, y, classes)(torch.cat([model.weight.T, model.bias[None]]).detach())
     tolerance = 1e-4 if dtype == torch.float32 else 1e-10
     assert float(value) == pytest.approx(loss.item(), rel=tolerance)
-    torch.testing.assert_close(gradients, [for_weight.T, for_bias], atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(gradient, torch.cat([for_weight.T, for_bias[None]]), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("rows", "classes"), [(1, 2), (700, 2), (200, 3), (150, 20), (5, 600)])
+def test_errors_equal_autograd(monkeypatch, engine, rows, classes, dtype):
+    find_errors = softmax.softmax_errors
+    if engine.backend == "triton":
+        from gendisc_torch.fitting.backends import triton_cuda
+
+        monkeypatch.setattr(triton_cuda, "_PROGRAMS", 2)
+        find_errors = triton_cuda.softmax_errors
+    with torch.device(engine.device):
+        model = gd.LogisticRegression(1, classes)
+        y, weights, bias = torch.randint(classes, (rows,)), torch.rand(rows).double(), torch.randn_like(model.bias)
+        scores = torch.randn(rows, len(bias)).double() * 100 ** torch.rand(rows, 1)
+    y[1::5], weights[1::5] = -100, 0
+    inputs = scores.requires_grad_(), bias.double().requires_grad_()
+    loss = torch.nn.functional.nll_loss(model._log_posterior(sum(inputs)), y, reduction="none") @ weights
+    found = find_errors(*(own.detach().to(dtype, copy=True) for own in inputs), y, weights)
+    tolerance = 1e-4 if dtype == torch.float32 else 1e-10
+    expected = loss, *torch.autograd.grad(loss, inputs)
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, check_dtype=False)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("penalty", [{}, {"l1": 0.5}])
+def test_means_that_are_left_to_the_bias(monkeypatch, device, sparse, penalty):
+    x, y = problem(3)
+    x, y = (x + 0.5 * (x != 0)).to(device), y.to(device)
+    expected = gd.LogisticRegression(6, 3, **penalty).to(device, torch.float64).fit(x, y)
+    monkeypatch.setattr(design, "_SMALL", 0)
+    given = x.to_sparse_csr() if sparse else x
+    inputs = design.Design(given, 3, torch.ones_like(x[:, 0]), center=True)
+    assert inputs.rows is given and torch.allclose(inputs.mean, x.mean(0))
+    model = gd.LogisticRegression(6, 3, **penalty).to(device, torch.float64).fit(given, y)
+    assert model.fit_report.objective == pytest.approx(objective(model, x, y), rel=1e-12)
+    assert model.fit_report.objective == pytest.approx(expected.fit_report.objective, rel=1e-8)
+
+
+@pytest.mark.parametrize("column", [-1, 2])
+def test_a_stored_column_outside_the_matrix(column):
+    x = torch.sparse_csr_tensor([0, 1, 2], [0, column], [1.0, 1], (2, 2), check_invariants=False)
+    with pytest.raises(ValueError, match=f"2 columns, but stores one numbered {column}"):
+        gd.LogisticRegression(2, 2).fit(x, torch.tensor([0, 1]))
 
 
 @pytest.mark.parametrize("penalty", [{}, {"l2": 0.01}, {"l1": 1, "l2": 0}, {"l1": 0.1, "l2": 0.1}])

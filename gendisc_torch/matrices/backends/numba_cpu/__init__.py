@@ -7,10 +7,10 @@ from torch import Tensor
 from gendisc_torch.kernels import cpu_threads
 from gendisc_torch.kernels.numba_jit import Array
 from gendisc_torch.matrices.backends.interface import Rows, Shares
-from gendisc_torch.matrices.backends.numba_cpu import dense, softmax, sparse
+from gendisc_torch.matrices.backends.numba_cpu import dense, sparse
 from gendisc_torch.matrices.backends.numba_cpu.sparse import has_repeats
 
-__all__ = ["has_repeats", "moments", "normal_scores", "softmax_loss", "sparse_product", "sparse_totals"]
+__all__ = ["has_repeats", "moments", "normal_scores", "sparse_product", "sparse_totals"]
 
 _ONES = np.empty(0)
 
@@ -45,15 +45,6 @@ def sparse_totals(x: Rows, shares: Shares, width: int) -> Tensor:
     sums = np.zeros((shares.num_classes, width))
     sparse.hard_totals_kernel(*map(_array, x), _array(shares.classes), _array(shares.weights), sums, cpu_threads())
     return torch.from_numpy(sums)
-
-
-def softmax_loss(
-    x: Tensor, mean: Tensor, labels: Tensor, weights: Tensor, weight: Tensor, bias: Tensor
-) -> tuple[float, Tensor, Tensor]:
-    """Return the weighted cross-entropy of ``(x - mean) @ weight + bias``, and its gradients in those two."""
-    gradient = weight.new_empty(len(weight) + 1, len(bias))
-    arrays = map(_array, (x, mean, labels, weights, weight, bias, gradient))
-    return softmax.softmax_kernel(*arrays, cpu_threads()), gradient[:-1], gradient[-1]
 
 
 def _array(tensor: Tensor | None) -> Array:

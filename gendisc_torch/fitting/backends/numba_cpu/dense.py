@@ -61,7 +61,7 @@ def _add_gradient(gradient: Array, errors: Array, tile: Array, count: int, label
 
 
 @inline
-def _errors(scores: Array, bias: Array, label: int, weight: float) -> tuple[float, float]:
+def softmax_errors(scores: Array, bias: Array, label: int, weight: float) -> tuple[float, float]:
     """Turn a row's scores into weight * (softmax - indicator). Return its label's shortfall, and the sum of exp."""
     peaks, sums = full(scores, -inf), full(np.float64, 0.0)
     for block in range(0, len(bias), LANES):
@@ -106,7 +106,7 @@ def _part(
         _score(tile, count, width, panel, scores)
         for row in range(count):
             shares[row] = weights[first + row]
-            shortfall, masses[row] = _errors(scores[row], bias, max(labels[first + row], 0), shares[row])
+            shortfall, masses[row] = softmax_errors(scores[row], bias, max(labels[first + row], 0), shares[row])
             loss += shares[row] * shortfall
         for row in range(0, count, LANES):
             logs = logs + log(load(masses, (row,))) * maximum(load_scores(shares[:count], (row,)), 0.0)
@@ -119,10 +119,11 @@ def _part(
 
 
 @kernel
-def softmax_kernel(
-    x: Array, mean: Array, labels: Array, weights: Array, weight: Array, bias: Array, gradient: Array, threads: int
-) -> float:
-    """Fill the ``(features + 1, scores)`` gradient, and return the loss. One score stands for two classes."""
+def dense_kernel(
+    x: Array, mean: Array, labels: Array, weights: Array, table: Array, threads: int
+) -> tuple[float, Array]:
+    """Return the loss of ``x - mean``, and the gradient."""
+    weight, bias, gradient = table[:-1], table[-1], np.empty_like(table)
     (width, num_scores), num_classes = weight.shape, max(len(bias), 2)
     skipped, padded, stride = (
         num_classes - num_scores,
@@ -146,4 +147,4 @@ def softmax_kernel(
         for part in range(workers):
             summed += sums[part, skipped + k, column]
         gradient[column, k] = summed
-    return sums[:, -1, 0].sum()
+    return sums[:, -1, 0].sum(), gradient

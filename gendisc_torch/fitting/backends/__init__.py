@@ -1,0 +1,1 @@
+"""Logistic regression's loss and gradient, compiled. ``fitting.softmax`` says what they return."""
