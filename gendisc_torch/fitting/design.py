@@ -78,7 +78,14 @@ class Design:
 
     @cached_property
     def columns(self) -> Tensor:
-        return self.rows.t().to_sparse_csr() if matrices.is_sparse(self.x) else self.rows.T
+        if not matrices.is_sparse(self.x):
+            return self.rows.T
+        if not self.x.is_cpu:
+            return self.rows.t().to_sparse_csr()
+        import scipy.sparse  # it counts where torch sorts, in a tenth of the time
+
+        offsets, columns, values = (part.numpy() for part in matrices.Rows.of(self.rows))
+        return matrices.as_tensor(scipy.sparse.csc_array((values, columns, offsets), self.x.shape[::-1]))
 
     def differentiate(self, loss: Loss, weight: Tensor, bias: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         """Return ``loss(rows @ weight + bias, others)``, and its gradients in the scores and in the others.

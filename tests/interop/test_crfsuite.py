@@ -75,6 +75,19 @@ def test_agrees_with_crfsuite(peer, corpus, options):
     assert ours.score(*corpus) == pytest.approx(theirs.score(*corpus))
 
 
+@pytest.mark.parametrize("keep", [lambda value: True, lambda value: not isinstance(value, list | dict)])
+def test_a_corpus_is_read_as_its_sentences_are(corpus, keep):
+    def simplified(token):
+        return {key: value for key, value in token.items() if keep(value)} if isinstance(token, dict) else token
+
+    X, model = [list(map(simplified, row)) for row in corpus[0]] * 3, CRF().fit(*corpus)
+    assert model.predict(X).tolist() == list(map(model.predict_single, X))
+    alone = [token for row in X for token in model.predict_marginals_single(row)]
+    assert list(np.concatenate(model.predict_marginals(X))) == list(map(pytest.approx, alone))
+    lazy = [[iter(token) if isinstance(token, list) else token for token in row] for row in X]
+    assert model.predict(lazy).tolist() == model.predict(X).tolist()
+
+
 def test_has_the_same_arguments(peer):
     assert list(inspect.signature(CRF).parameters) == list(inspect.signature(peer.CRF).parameters)
     assert CRF().get_params() == peer.CRF().get_params()

@@ -11,6 +11,7 @@ Array = np.ndarray[Any, Any]
 Token = Mapping[str, Any] | Collection[str]
 
 _TEXT = (str, bytes)
+_FEW = 200  # tokens, among which too few entries repeat to be worth numbering
 _LARGEST = 1e15
 """The largest value. A sum of squares must stay within float32."""
 
@@ -22,7 +23,9 @@ def attributes_of(key: Any, value: Any) -> Iterator[tuple[str, float]]:
     {'a:word:the': 1.0, 'a:upper': 0.0, 'a:tags:x': 1.0, 'a:tags:y': 1.0, 'a:vector:0': 0.1, 'a:vector:1': 0.2}
     """
     name = _text(key)
-    if isinstance(value, _TEXT):
+    if type(value) in (float, int, bool) and abs(value) <= _LARGEST:  # the usual kinds, before the slower tests
+        yield name, value + 0.0
+    elif isinstance(value, _TEXT):
         yield f"{name}:{_text(value)}", 1.0
     elif isinstance(value, Mapping):
         for inner, part in value.items():
@@ -51,38 +54,42 @@ def read_sequences(sequences: Iterable[Any]) -> list[Sequence[Token]]:
 def to_rows(sequences: Sequence[Sequence[Token]], numbers: dict[str, int], *, grow: bool) -> tuple[Array, Array, Array]:
     """Return the values, columns and offsets of a CSR row for each token.
 
-    An attribute that is not in ``numbers`` is added if ``grow``, and else gets a column of -1. Entries repeat, so they
-    are first numbered at the speed of a dict, and only the distinct ones are then read.
+    An attribute that is not in ``numbers`` is added if ``grow``, and else gets a column of -1.
     """
     tokens = list(itertools.chain.from_iterable(sequences))
     try:
-        try:
-            found, sizes, distinct = _number(tokens, _entries if set(map(type, tokens)) != {dict} else dict.items)
-        except TypeError:  # a value that is a list or a dict has no hash
-            found, sizes, distinct = _number([list(_attributes(token)) for token in tokens], iter)
-        names, values, ends = [], [], [0]
-        for key, value in distinct:
-            plain = type(key) is str and type(value) is str
-            for name, number in [(f"{key}:{value}", 1.0)] if plain else attributes_of(key, value):
-                names.append(name)
-                values.append(number)
-            ends.append(len(names))
-    except (ValueError, TypeError):
-        _name_the_fault(sequences)
-        raise
-    columns = [numbers.setdefault(name, len(numbers)) if grow else numbers.get(name, -1) for name in names]
-    bounds = np.array(ends)
-    counts = np.diff(bounds)[found]  # an entry stands for one attribute, unless it is a tuple
-    offsets = np.concatenate([[0], counts.cumsum()])
-    places = np.repeat(bounds[found] - offsets[:-1], counts) + np.arange(offsets[-1])
-    return np.array(values, np.float32)[places], np.array(columns, int)[places], offsets[np.cumsum([0, *sizes])]
+        return _read(tokens, _entries if set(map(type, tokens)) != {dict} else dict.items, numbers, grow)
+    except (ValueError, TypeError):  # some entry stands for several attributes, or for none
+        return _read(list(_flattened(sequences)), iter, numbers, grow)
 
 
-def _number(tokens: Sequence[Any], entries_of: Callable[[Any], Any]) -> tuple[Array, list[int], list[Any]]:
-    """Return the number of every entry of every token, how many each token has, and the distinct entries."""
-    numbers: dict[Any, int] = defaultdict(itertools.count().__next__)
-    found = np.fromiter(map(numbers.__getitem__, itertools.chain.from_iterable(map(entries_of, tokens))), int)
-    return found, list(map(len, tokens)), list(numbers)
+def _read(
+    tokens: Sequence[Any], entries_of: Callable[[Any], Any], numbers: dict[str, int], grow: bool
+) -> tuple[Array, Array, Array]:
+    """Read tokens whose every entry is one attribute.
+
+    In a corpus entries repeat, so they are first numbered at the speed of a dict, and only the distinct ones are read.
+    """
+    offsets = np.fromiter(itertools.accumulate(map(len, tokens), initial=0), int)
+    entries: Iterable[Any] = itertools.chain.from_iterable(map(entries_of, tokens))
+    places: Array | slice = slice(None)
+    if len(tokens) > _FEW:
+        distinct: dict[Any, int] = defaultdict(itertools.count().__next__)
+        places, entries = np.fromiter(map(distinct.__getitem__, entries), int), distinct
+    names, others = list[str](), dict[int, float]()
+    for key, value in entries:
+        if type(value) is str and type(key) is str:
+            names.append(f"{key}:{value}")
+        else:
+            ((name, others[len(names)]),) = attributes_of(key, value)
+            names.append(name)
+    values = np.ones(len(names), np.float32)
+    values[list(others)] = list(others.values())
+    if grow:
+        columns: Iterable[int] = [numbers.setdefault(name, len(numbers)) for name in names]
+    else:
+        columns = map(numbers.get, names, itertools.repeat(-1))
+    return values[places], np.fromiter(columns, int, len(names))[places], offsets
 
 
 def _entries(token: Token) -> list[tuple[Any, Any]]:
@@ -91,15 +98,12 @@ def _entries(token: Token) -> list[tuple[Any, Any]]:
     return list(token.items()) if isinstance(token, Mapping) else [(name, 1.0) for name in token]
 
 
-def _attributes(token: Token) -> Iterator[tuple[str, float]]:
-    return itertools.chain.from_iterable(itertools.starmap(attributes_of, _entries(token)))
-
-
-def _name_the_fault(sequences: Sequence[Sequence[Token]]) -> None:
+def _flattened(sequences: Sequence[Sequence[Token]]) -> Iterator[list[tuple[str, float]]]:
+    """Yield each token's attributes, or say where a fault lies."""
     for row, tokens in enumerate(sequences):
         for time, token in enumerate(tokens):
             try:
-                list(_attributes(token))
+                yield [attribute for entry in _entries(token) for attribute in attributes_of(*entry)]
             except (ValueError, TypeError) as error:
                 raise ValueError(f"X[{row}][{time}]: {error}") from None
 

@@ -16,6 +16,8 @@ import scipy.sparse
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
+from torch import Tensor
+from torch.nn.functional import pad
 
 from gendisc_torch.chain import LinearChain, Packed
 from gendisc_torch.files import replacing
@@ -92,7 +94,7 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         clock.append(time.perf_counter())
         states, transitions, report = weights.train(x, tags, len(classes), selection, *penalties, options)
         used = states[: len(numbers)].any(1)
-        self.__dict__.pop("_named", None)
+        self.__dict__.pop("_derived", None)
         self._model = {
             "format": _FORMAT,
             "classes": [label.item() if isinstance(label, np.generic) else label for label in classes],
@@ -117,15 +119,15 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         return _by_sequence(list(map(self._fitted()["classes"].__getitem__, best.values.tolist())), best)
 
     def predict_single(self, xseq: Sequence[Token]) -> list[str]:
-        return list(self.predict([xseq])[0])
+        return list(map(self._fitted()["classes"].__getitem__, self._single_chain(xseq).decode().tolist()[0]))
 
     def predict_marginals(self, X: Iterable[Any]) -> Any:
         """Return an object array with, for each token of each sequence, a dict of the labels' probabilities."""
-        marginals, classes = self._chain(X).marginals(), self._fitted()["classes"]
-        return _by_sequence([dict(zip(classes, row, strict=True)) for row in marginals.values.tolist()], marginals)
+        marginals = self._chain(X).marginals()
+        return _by_sequence(self._by_label(marginals.values), marginals)
 
     def predict_marginals_single(self, xseq: Sequence[Token]) -> list[dict[str, float]]:
-        return list(self.predict_marginals([xseq])[0])
+        return self._by_label(self._single_chain(xseq).marginals()[0])
 
     def score(self, X: Iterable[Any], y: Iterable[Sequence[str]]) -> float:
         """Return the share of tokens that are labelled rightly."""
@@ -182,7 +184,7 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         return self._loaded() is not None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_named"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_derived"}
 
     def _solver_options(self, clock: list[float]) -> lbfgs.Options:
         """Check the options. The solver will add the time of each iteration to ``clock``."""
@@ -217,15 +219,29 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         return model
 
     def _chain(self, X: Iterable[Any]) -> LinearChain[Packed]:
-        model, sequences = self._fitted(), read_sequences(X)
-        x = to_rows(sequences, model["attributes"], grow=False)
-        return weights.make_chain(x, [len(tokens) for tokens in sequences], model["states"], model["transitions"])
+        scores, transitions = self._scores(sequences := read_sequences(X))
+        return LinearChain(Packed(scores, [len(tokens) for tokens in sequences]), transitions)
+
+    def _single_chain(self, xseq: Sequence[Token]) -> LinearChain[Tensor]:
+        scores, transitions = self._scores(read_sequences([xseq]))
+        return LinearChain(scores[None], transitions)
+
+    def _scores(self, sequences: Sequence[Sequence[Token]]) -> tuple[Tensor, Tensor]:
+        """Return the tokens' scores and the transitions, in float64. Reading the dicts outweighs any gain of a GPU."""
+        model, derived = self._fitted(), self.__dict__.setdefault("_derived", {})
+        if "float64" not in derived:
+            derived["float64"] = pad(model["states"].double(), (0, 0, 1, 0)), model["transitions"].double()
+        table, transitions = derived["float64"]
+        return weights.score(to_rows(sequences, model["attributes"], grow=False), table), transitions
+
+    def _by_label(self, marginals: Tensor) -> list[dict[str, float]]:
+        return list(map(dict, map(zip, itertools.repeat(self._fitted()["classes"]), marginals.tolist())))
 
     def _named_weights(self, table: str, rows: str) -> dict[tuple[str, str], float] | None:
         """Build the dict once for each fit, since programs look it up in loops."""
         if (model := self._loaded()) is None:
             return None
-        if table not in (named := self.__dict__.setdefault("_named", {})):
+        if table not in (named := self.__dict__.setdefault("_derived", {})):
             names, values = list(model[rows]), model[table]
             pairs = zip(values.nonzero().tolist(), values[values != 0].tolist(), strict=True)
             named[table] = {(names[row], model["classes"][tag]): value for (row, tag), value in pairs}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from gendisc_torch.chain.packed import first_steps, move_numbers
 from gendisc_torch.fitting import FitReport, lbfgs
 from gendisc_torch.fitting.design import Design
 from gendisc_torch.fitting.linear_objective import LinearObjective
-from gendisc_torch.matrices import Rows, Shares
+from gendisc_torch.matrices import Shares
 
 
 class Selection(NamedTuple):
@@ -55,11 +56,7 @@ def train(
     return weight.T.cpu(), transitions.cpu(), report
 
 
-def make_chain(x: Sequence[Any], lengths: list[int], states: Tensor, transitions: Tensor) -> LinearChain[Packed]:
-    """Return the distribution over labels, in float64, from the values, columns and offsets of ``to_rows``."""
-    (values, columns, offsets), device = x, device_for(sum(lengths))
-    rows = Rows(*(torch.from_numpy(part).to(device) for part in (offsets, columns.clip(0), values * (columns >= 0))))
-    table = states.T if len(states) else states.new_zeros(len(transitions), 1)
-    return LinearChain(
-        Packed(matrices.log_product(rows, table.to(device), torch.float64), lengths), transitions.to(device)
-    )
+def score(x: Sequence[Any], table: Tensor) -> Tensor:
+    """Return each token's scores, from what ``to_rows`` gives. The table's first row, of zeros, is for column -1."""
+    values, columns, offsets = map(torch.from_numpy, (x[0].astype(np.float64), x[1] + 1, x[2]))
+    return torch.embedding_bag(table, columns, offsets, per_sample_weights=values, include_last_offset=True)[0]
