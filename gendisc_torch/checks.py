@@ -34,6 +34,11 @@ def plainly_readable(tensor: Tensor) -> bool:
     return readable(tensor) and torch.func.debug_unwrap(tensor) is tensor
 
 
+def exports_onnx() -> bool:
+    """Return whether ``torch.onnx.export`` is tracing. ONNX has none of this package's operators."""
+    return torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()
+
+
 def may_hold(found: Tensor) -> bool:
     """Return whether any of ``found`` is true, and True if that cannot be read for free."""
     return not readable(found) or bool(torch.func.debug_unwrap(found).any())

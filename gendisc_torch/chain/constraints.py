@@ -50,7 +50,7 @@ class TagConstraints:
                 f"expected {count} distinct labels, got {len(labels)} of which {len(set(labels))} are distinct"
             )
         self.labels, self.scheme = None if labels is None else list(labels), scheme
-        penalties = [table.float().log() for table in (self.allowed, self.start, self.end)]
+        penalties = [None if table.all() else table.float().log() for table in (self.allowed, self.start, self.end)]
         self._penalties = {self.allowed.device: penalties}
 
     @classmethod
@@ -78,13 +78,22 @@ class TagConstraints:
 
     def apply(self, transitions: Tensor, start: Tensor, end: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the three scores with -inf wherever they are banned."""
-        device = transitions.device
-        penalties = self._penalties.get(device)
-        if penalties is None:
-            penalties = [penalty.to(device) for penalty in self._penalties[self.allowed.device]]
-            if not torch.compiler.is_compiling() and type(penalties[0]) is Tensor:  # never keep a tracer's stand-ins
-                self._penalties[device] = penalties
-        return transitions + penalties[0], start + penalties[1], end + penalties[2]
+        moves, first, last = self.penalties(transitions.device)
+        return (
+            transitions if moves is None else transitions + moves,
+            start if first is None else start + first,
+            end if last is None else end + last,
+        )
+
+    def penalties(self, device: torch.device) -> list[Tensor | None]:
+        """Return the logs of the three tables on ``device``, with None for one that bans nothing."""
+        found = self._penalties.get(device)
+        if found is None:
+            found = [None if own is None else own.to(device) for own in self._penalties[self.allowed.device]]
+            real = all(own is None or type(own) is Tensor for own in found)  # never keep a tracer's stand-ins
+            if real and not torch.compiler.is_compiling():
+                self._penalties[device] = found
+        return found
 
     def check(self, tags: Tensor | Packed, *, mask: Tensor | None = None, lengths: Tensor | None = None) -> None:
         """Raise a ``ValueError`` naming the first place where ``(batch, time)`` gold ``tags`` break a constraint."""

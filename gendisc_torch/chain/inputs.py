@@ -13,6 +13,8 @@ from gendisc_torch.checks import as_integers, require, require_device, require_s
 LIMIT = 16_384
 """The most tags, and the most paths in ``topk``. A GPU program holds a vector of each in its registers."""
 
+_DISTRIBUTED = torch.distributed.is_available()
+
 
 def step_mask(x: Tensor | Packed, mask: Tensor | None, lengths: Tensor | None) -> Tensor | None:
     """Return the boolean ``(batch, time)`` mask that ``mask`` or ``lengths`` describes, or None for neither."""
@@ -105,4 +107,6 @@ def make_scores(
     values, transitions, start, end = [
         (score if score.dtype == dtype else score.to(dtype)).contiguous() for score in scores
     ]
+    if _DISTRIBUTED and torch.distributed.is_initialized():  # DDP takes a parameter that is returned bare for unused
+        values, transitions, start, end = [score.view_as(score) for score in (values, transitions, start, end)]
     return Scores(values, transitions, start, end, step_mask(emissions, mask, lengths), offsets)

@@ -1,24 +1,26 @@
 """The distribution over tag sequences that the HMM and the CRF share."""
 
+from dataclasses import dataclass
 from math import inf
-from typing import Generic, Literal
+from typing import Any, Generic, Literal
 
 import torch
 from torch import Tensor
 
-from gendisc_torch.chain import information, ops
+from gendisc_torch.chain import information, ops, portable
 from gendisc_torch.chain.backends import reference
 from gendisc_torch.chain.backends.interface import Counts, Messages, Scores
 from gendisc_torch.chain.inputs import LIMIT, aligned_values, make_scores, step_tags
 from gendisc_torch.chain.logspace import log_ratio
-from gendisc_torch.chain.packed import Packed, Steps, like
-from gendisc_torch.checks import readable, require, require_labels, require_shape
+from gendisc_torch.chain.packed import Packed, Steps, like, register_container, visible
+from gendisc_torch.checks import exports_onnx, readable, require, require_labels, require_shape
 from gendisc_torch.kernels import BackendName, choose
 from gendisc_torch.kernels.registration import needs_grad, needs_plain_torch
 
 Reduction = Literal["none", "sum", "mean", "token_mean"]
 
 
+@dataclass(init=False, repr=False, eq=False)  # DDP looks for an output's tensors in dataclasses, and not in pytrees
 class LinearChain(Generic[Steps]):
     """A batch of distributions over tag sequences, given by scores in natural logs.
 
@@ -45,6 +47,13 @@ class LinearChain(Generic[Steps]):
     (tensor([[1, 1, 0]]), tensor([7.]))
     """
 
+    emissions: Steps
+    transitions: Tensor
+    start: Tensor
+    end: Tensor
+    mask: Tensor | None
+    backend: BackendName
+
     def __init__(
         self,
         emissions: Steps,
@@ -56,10 +65,11 @@ class LinearChain(Generic[Steps]):
         lengths: Tensor | None = None,
         backend: BackendName | None = None,
     ) -> None:
-        self._scores = make_scores(emissions, transitions, start, end, mask, lengths)
-        self._layout: Steps = emissions
-        self._dtype = self._scores.emissions.dtype
-        self.backend = choose(backend, self._scores.emissions.device)
+        values, self.transitions, self.start, self.end, self.mask, _ = make_scores(
+            emissions, transitions, start, end, mask, lengths
+        )
+        self.emissions = visible(emissions, values) if isinstance(emissions, Packed) else values
+        self.backend = choose(backend, values.device)
 
     def log_partition(self) -> Tensor:
         """Return the ``(batch,)`` log of the sum of exp(score) over all paths."""
@@ -79,7 +89,7 @@ class LinearChain(Generic[Steps]):
         """Return ``-log_prob(tags)``: for each row, summed, or averaged over rows or over kept steps."""
         if reduction not in ("none", "sum", "mean", "token_mean"):
             raise ValueError(f"expected reduction to be none, sum, mean or token_mean, got {reduction!r}")
-        scores, given = self._scores, step_tags(self._layout, tags, self._scores.num_tags)
+        scores, given = self._scores, step_tags(self.emissions, tags, self._scores.num_tags)
         gold = None if given.dtype == torch.bool else given
         if gold is None:
             losses = 0.0 - log_ratio(self._value(self._restricted(given)), self._value(scores))
@@ -96,7 +106,7 @@ class LinearChain(Generic[Steps]):
 
     def score(self, tags: Tensor | Packed) -> Tensor:
         """Return the ``(batch,)`` unnormalised score of ``tags``, summed over paths if they are sets."""
-        scores, given = self._scores, step_tags(self._layout, tags, self._scores.num_tags)
+        scores, given = self._scores, step_tags(self.emissions, tags, self._scores.num_tags)
         if given.dtype == torch.bool:
             return self._value(self._restricted(given)).to(self._dtype, copy=True)
         require_labels(given.where(scores.kept(), 0), scores.num_tags, "tags")
@@ -105,20 +115,20 @@ class LinearChain(Generic[Steps]):
 
     def marginals(self) -> Steps:
         """Return ``(batch, time, tags)`` p(y[t] = j), zero where masked."""
-        return like(self._layout, ops.smooth(self.backend, self._scores, None, "none")[1])
+        return like(self.emissions, ops.smooth(self.backend, self._scores, None, "none")[1])
 
     def pair_marginals(self) -> Steps:
         """Return ``(batch, time - 1, tags, tags)``: at index t - 1, p(the kept tag before t is i, y[t] = j)."""
         messages = ops.scan(self.backend, self._scores, None, both=True, maximum=False)
         pairs = reference.pair_marginals(self._scores, messages, None, None)
-        if isinstance(self._layout, Packed):
-            return Packed(pairs[0, messages.previous[1:] >= 0], (self._layout.lengths - 1).clamp(min=0))
+        if isinstance(self.emissions, Packed):
+            return Packed(pairs[0, messages.previous[1:] >= 0], (self.emissions.lengths - 1).clamp(min=0))
         return pairs
 
     def filtered(self) -> Steps:
         """Return ``(batch, time, tags)`` p(y[t] = j) given only the scores up to step t, zero where masked."""
         messages = ops.scan(self.backend, self._scores, None, both=False, maximum=False)
-        return like(self._layout, reference.filtered_marginals(self._scores, messages))
+        return like(self.emissions, reference.filtered_marginals(self._scores, messages))
 
     def forward_pass(self) -> tuple[Steps, Tensor, Tensor]:
         """Return :meth:`filtered`, :meth:`log_partition`, and the ``(batch, tags)`` log of the former at the last step.
@@ -128,7 +138,7 @@ class LinearChain(Generic[Steps]):
         scores = self._scores
         messages = ops.scan(self.backend, scores, None, both=False, maximum=False)
         filtered, value = reference.filtered_marginals(scores, messages), messages.value.to(self._dtype, copy=True)
-        return like(self._layout, filtered), value, reference.last_beliefs(scores, messages)
+        return like(self.emissions, filtered), value, reference.last_beliefs(scores, messages)
 
     def expected_counts(self, weights: Tensor | None = None) -> tuple[Tensor, Steps, Tensor, Tensor]:
         """Return :meth:`log_partition`, :meth:`marginals`, and the expected numbers of moves and of first tags.
@@ -145,20 +155,25 @@ class LinearChain(Generic[Steps]):
             require_shape(weights, "weights", (scores.num_rows,))
         counts: Counts = "row" if scores.transitions.dim() == 3 else "total"
         value, marginals, table = ops.smooth(self.backend, scores, weights, counts)
-        return value.to(self._dtype), like(self._layout, marginals), table[..., :-2, :], table[..., -2, :]
+        return value.to(self._dtype), like(self.emissions, marginals), table[..., :-2, :], table[..., -2, :]
 
     def decode(self) -> Steps:
         """Return the ``(batch, time)`` best tags, with -100 where masked or where a row has no possible path."""
-        return like(self._layout, ops.decode(self.backend, self._constant()))
+        if exports_onnx():
+            return like(self.emissions, portable.viterbi(self._constant())[0])
+        return like(self.emissions, ops.decode(self.backend, self._constant()))
 
     def viterbi(self) -> tuple[Steps, Tensor]:
         """Return what :meth:`decode` does, and each path's unnormalised score.
 
         Ties go to the lowest last tag, then to the lowest tag before it, and so on.
         """
+        if exports_onnx():
+            tags, best = portable.viterbi(self._constant())
+            return like(self.emissions, tags), best
         scores, messages = self._constant_scan(maximum=True)
         paths = ops.trace(self.backend, scores, messages, None)
-        return like(self._layout, paths[0]), self._path_scores(paths, messages.value[None])[0]
+        return like(self.emissions, paths[0]), self._path_scores(paths, messages.value[None])[0]
 
     def topk(self, n: int) -> tuple[Steps, Tensor]:
         """Return the ``(n, batch, time)`` best paths in order, and their ``(n, batch)`` unnormalised scores.
@@ -186,13 +201,25 @@ class LinearChain(Generic[Steps]):
     def kl(self, other: "LinearChain[Steps]") -> Tensor:
         """Return the ``(batch,)`` divergence KL(self || other), for chains over the same steps and tags."""
         mine, theirs = self._scores, other._scores
-        require_shape(aligned_values(self._layout, other._layout), "the other chain's emissions", mine.emissions.shape)
+        require_shape(
+            aligned_values(self.emissions, other.emissions), "the other chain's emissions", mine.emissions.shape
+        )
         if mine.mask is not theirs.mask:
             require(mine.kept() == theirs.kept(), theirs.kept(), "the other chain's mask", "the masks must be equal")
         return information.divergence(self.backend, mine, theirs).to(torch.promote_types(self._dtype, other._dtype))
 
     def __repr__(self) -> str:
         return f"LinearChain(emissions of shape {tuple(self._scores.emissions.shape)}, backend={self.backend!r})"
+
+    @property
+    def _scores(self) -> Scores:
+        given = self.emissions
+        values, offsets = (given.values, given.offsets) if isinstance(given, Packed) else (given, None)
+        return Scores(values, self.transitions, self.start, self.end, self.mask, offsets)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self.transitions.dtype
 
     def _restricted(self, allowed: Tensor) -> Scores:
         return self._scores._replace(emissions=self._scores.emissions.where(allowed, -inf).contiguous())
@@ -217,4 +244,21 @@ class LinearChain(Generic[Steps]):
         return values.to(self._dtype)
 
     def _wrap_paths(self, paths: Tensor) -> Steps:
-        return like(self._layout, paths.T if isinstance(self._layout, Packed) else paths)
+        return like(self.emissions, paths.T if isinstance(self.emissions, Packed) else paths)
+
+
+def _flatten(chain: LinearChain[Any]) -> tuple[list[Any], Any]:
+    """A missing mask is left out, because a leaf must be a tensor for ``vmap`` and for ``tree_map``."""
+    masks = [] if chain.mask is None else [chain.mask]
+    return [chain.emissions, chain.transitions, chain.start, chain.end, *masks], chain.backend
+
+
+def _unflatten(children: Any, backend: BackendName) -> LinearChain[Any]:
+    """The leaves may be any objects, so nothing is checked."""
+    chain: LinearChain[Any] = object.__new__(LinearChain)
+    chain.emissions, chain.transitions, chain.start, chain.end, *masks = children
+    chain.mask, chain.backend = masks[0] if masks else None, backend
+    return chain
+
+
+register_container(LinearChain, _flatten, _unflatten)

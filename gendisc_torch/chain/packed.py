@@ -1,11 +1,13 @@
 """Ragged sequences stored end to end."""
 
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils import _pytree as pytree
 
 from gendisc_torch import matrices
 from gendisc_torch.checks import as_integers, require
@@ -55,9 +57,7 @@ class Packed:
         """Return the same sequences holding other values, such as a layer's output."""
         if values.shape[0] != self.values.shape[0]:
             raise ValueError(f"expected {self.values.shape[0]} values, got {values.shape[0]}")
-        other = object.__new__(Packed)  # the lengths have been checked
-        other.values, other.offsets = values, self.offsets.to(values.device)
-        return other
+        return _unchecked(values, self.offsets.to(values.device))
 
     def to(self, device: torch.device | str, *, non_blocking: bool = False) -> "Packed":
         """Return the sequences on ``device``."""
@@ -84,6 +84,44 @@ class Packed:
     def __repr__(self) -> str:
         return f"Packed({len(self)} sequences, values of shape {tuple(self.values.shape)})"
 
+
+@dataclass(init=False, repr=False, eq=False)
+class _Visible(Packed):
+    """The scores inside a chain, which DDP finds only in a dataclass. Lightning would cast a batch that was one."""
+
+    values: Tensor
+    offsets: Tensor
+
+    def __init__(self, values: Tensor, offsets: Tensor) -> None:
+        self.values, self.offsets = values, offsets
+
+
+def visible(x: Packed, values: Tensor) -> Packed:
+    """Return ``x.with_values(values)``, in a form that DDP looks into."""
+    return _Visible(values, x.offsets)
+
+
+def _unchecked(values: Tensor, offsets: Tensor) -> Packed:
+    packed = object.__new__(Packed)
+    packed.values, packed.offsets = values, offsets
+    return packed
+
+
+def register_container(
+    kind: type, flatten: Callable[[Any], tuple[list[Any], Any]], unflatten: Callable[[Any, Any], Any]
+) -> None:
+    """Make ``kind`` a pytree, which ``torch.func``, ``torch.export`` and FSDP take apart into its tensors."""
+
+    def with_keys(container: Any) -> tuple[list[Any], Any]:
+        children, context = flatten(container)
+        return [(pytree.SequenceKey(index), child) for index, child in enumerate(children)], context
+
+    name = f"{kind.__module__}.{kind.__name__}"
+    pytree.register_pytree_node(kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys)
+
+
+register_container(Packed, lambda x: ([x.values, x.offsets], None), lambda parts, _: _unchecked(*parts))
+register_container(_Visible, lambda x: ([x.values, x.offsets], None), lambda parts, _: _Visible(*parts))
 
 Steps = TypeVar("Steps", Tensor, Packed)
 """Values for each step of a batch: a padded ``(batch, time, ...)`` tensor, or ``Packed``."""

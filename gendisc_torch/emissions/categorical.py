@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gendisc_torch import matrices
+from gendisc_torch.checks import exports_onnx
 from gendisc_torch.emissions.base import Statistics
 from gendisc_torch.emissions.feature_maps import LogLinear, OneHot
 from gendisc_torch.emissions.frequencies import Frequencies
@@ -37,7 +38,13 @@ class Categorical(Tabulated):
         return super().log_linear()._replace(feature_map=copy.deepcopy(self.one_hot))
 
     def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
-        return matrices.log_product(self.one_hot.rows(x, wait), self.theta().flatten(0, -2), dtype)
+        rows, table = self.one_hot.rows(x, wait), self.theta().flatten(0, -2)
+        if not exports_onnx():
+            return matrices.log_product(rows, table, dtype)
+        # ONNX has neither sparse products nor assertions, so a bad symbol, which has been clamped, gives NaN.
+        columns, observed = rows.columns.view(x.shape).long(), (x == x)[..., None]
+        scores: Tensor = table.T.to(dtype)[columns].where((columns - self.one_hot.bounds[0] == x)[..., None], torch.nan)
+        return scores.where(observed, 0).sum(1)
 
     def _statistics(self, x: Tensor, shares: Shares) -> Statistics:
         return {"counts": matrices.totals(self.one_hot.rows(x, True), shares, self.theta.shape[-1])}

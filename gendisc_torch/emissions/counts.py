@@ -1,7 +1,7 @@
 """Emissions of counts. ``x`` is ``(..., features)``, dense or sparse CSR, and may be fractional."""
 
 import copy
-from math import inf
+from math import inf, log, pi
 from typing import Self, final
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gendisc_torch import matrices
 from gendisc_torch.chain.logspace import finite
-from gendisc_torch.checks import may_hold
+from gendisc_torch.checks import exports_onnx, may_hold
 from gendisc_torch.emissions.base import Statistics
 from gendisc_torch.emissions.estimates import (
     Estimate,
@@ -87,7 +87,7 @@ class Bernoulli(Tabulated):
     def from_probabilities(cls, probabilities: ArrayLike, *, alpha: float | None = None) -> Self:
         """Build one from the ``(classes, features)`` probabilities of being present."""
         table = given_table(probabilities, "probabilities", 2, low=0, high=1)
-        emission = cls(table.shape[1], table.shape[0], alpha=alpha).to(table.device)
+        emission = cls(table.shape[1], table.shape[0], alpha=alpha)._beside(table)
         emission.theta.give(torch.stack([(-table).log1p(), table.log()], -1))
         return emission
 
@@ -103,14 +103,12 @@ class Bernoulli(Tabulated):
 
     def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
         """Score a row of zeros, then correct it for each stored entry."""
-        (x, missing), (absent, present) = self._presence(x, wait), self.theta().flatten(0, -3).unbind(-1)
+        (x, gaps), (absent, present) = _split(*self._presence(x, wait)), self.theta().flatten(0, -3).unbind(-1)
         certain, absent = absent == -inf, finite(absent)
-        scores = matrices.log_product(x, present - absent, torch.float64, missing=missing) + _observed_sum(
-            x, absent, missing
-        )
+        scores = matrices.log_product(x, present - absent, torch.float64, missing=False) + _observed_sum(gaps, absent)
         if may_hold(certain):
-            found = matrices.log_product(x, certain.double(), torch.float64, missing=missing)
-            scores = scores.masked_fill(found < _observed_sum(x, certain.double(), missing), -inf)
+            found = matrices.log_product(x, needed := certain.double(), torch.float64, missing=False, finite=True)
+            scores = scores.masked_fill(found < _observed_sum(gaps, needed), -inf)
         return scores.to(dtype)
 
     def _statistics(self, x: Tensor, shares: Shares) -> Statistics:
@@ -156,7 +154,7 @@ class Poisson(Family):
     def from_rates(cls, rates: ArrayLike, *, alpha: float | None = None) -> Self:
         """Build one from ``(classes, features)`` rates."""
         table = given_table(rates, "rates", 2, low=0)
-        emission = cls(table.shape[1], table.shape[0], alpha=alpha).to(table.device)
+        emission = cls(table.shape[1], table.shape[0], alpha=alpha)._beside(table)
         emission.log_rates.give(table.log())
         return emission
 
@@ -192,12 +190,15 @@ class Poisson(Family):
 
     def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
         """Work in float64, since with large counts the three terms all but cancel."""
-        missing, log_rates = matrices.require_range(x, inf, _COUNTS, wait=wait), self.log_rates().flatten(0, -2)
-        values = matrices.entries(x).double()
-        factorials = matrices.with_entries(x, ((values.where(values == values, 0) if missing else values) + 1).lgamma())
-        scores = matrices.log_product(x, log_rates, torch.float64, missing=missing)
-        constant = matrices.log_product(factorials, log_rates.new_ones(1, x.shape[1]), torch.float64, missing=False)
-        return (scores - _observed_sum(x, log_rates.exp(), missing) - constant).to(dtype)
+        x, gaps = _split(x, matrices.require_range(x, inf, _COUNTS, wait=wait))
+        log_rates, factorials = self.log_rates().flatten(0, -2), _log_factorial(matrices.entries(x).double())
+        scores = matrices.log_product(x, log_rates, torch.float64, missing=False)
+        if matrices.is_sparse(x):
+            ones = log_rates.new_ones(1, x.shape[1])
+            constant = matrices.log_product(matrices.with_entries(x, factorials), ones, torch.float64)
+        else:
+            constant = factorials.sum(1, keepdim=True)
+        return (scores - _observed_sum(gaps, log_rates.exp()) - constant).to(dtype)
 
     def _statistics(self, x: Tensor, shares: Shares) -> Statistics:
         seen, events = _seen_and_totals(x, shares, matrices.require_range(x, inf, _COUNTS, wait=True))
@@ -213,15 +214,29 @@ def _overall_rates(statistics: Statistics) -> Tensor:
     return (events + 1) / seen.where(seen > 0, 1)
 
 
-def _missing(x: Tensor) -> Tensor:
-    return matrices.with_entries(x, matrices.entries(x).isnan().float())
+def _log_factorial(counts: Tensor) -> Tensor:
+    if not exports_onnx():
+        return (counts + 1).lgamma()
+    # ONNX has no lgamma. Stirling's series at 16 and above is exact to 1e-11.
+    z, terms = counts + 16, counts.new_tensor([log(2 * pi) / 2, 1 / 12, -1 / 360, 1 / 1260])
+    series = (z - 0.5) * z.log() - z + terms[0] + (terms[1] + (terms[2] + terms[3] / (z * z)) / (z * z)) / z
+    return series - (counts[..., None] + torch.arange(1, 16, device=counts.device)).log().sum(-1)
 
 
-def _observed_sum(x: Tensor, table: Tensor, missing: bool) -> Tensor:
-    """Sum each class's row of ``table`` over the columns that each row of ``x`` does not miss."""
-    return (
-        table.sum(1) - matrices.log_product(_missing(x), table, table.dtype, missing=False) if missing else table.sum(1)
-    )
+def _split(x: Tensor, missing: bool) -> tuple[Tensor, Tensor | None]:
+    """Return ``x`` with 0 for NaN, and a matrix with 1 in those places. If nothing is ``missing``, that is None."""
+    if not missing:
+        return x, None
+    values = matrices.entries(x)
+    unknown = values.isnan()
+    return matrices.with_entries(x, values.masked_fill(unknown, 0)), matrices.with_entries(x, unknown.double())
+
+
+def _observed_sum(gaps: Tensor | None, table: Tensor) -> Tensor:
+    """Sum each class's row of a finite ``table`` over the columns that each row does not miss."""
+    if gaps is None:
+        return table.sum(1)
+    return table.sum(1) - matrices.log_product(gaps, table, table.dtype, missing=False, finite=True)
 
 
 def _seen_and_totals(x: Tensor, shares: Shares, missing: bool) -> tuple[Tensor, Tensor]:
@@ -230,7 +245,7 @@ def _seen_and_totals(x: Tensor, shares: Shares, missing: bool) -> tuple[Tensor, 
         seen, totals, _ = matrices.moments(x, shares).unbind()
         return seen, totals
     totals, weights = matrices.totals(x, shares, x.shape[1]), shares.totals()[:, None]
-    if not missing:
+    if (gaps := _split(x, missing)[1]) is None:
         return weights.expand_as(totals), totals
-    seen = weights - matrices.totals(_missing(x), shares, x.shape[1])
+    seen = weights - matrices.totals(gaps, shares, x.shape[1])
     return seen.where(seen > 1e-12 * weights, 0), totals  # what is left below that is rounding

@@ -9,16 +9,17 @@ from torch import Tensor, nn
 
 from gendisc_torch import matrices
 from gendisc_torch.checks import refuse
+from gendisc_torch.layer import Layer
 from gendisc_torch.matrices import ArrayLike
 
 Stage = Literal["count", "start", "labelled", "unlabelled"]
 """Why a table is estimated: from known labels, as a first guess for EM, or in a step of EM with or without labels."""
 
-_REACH = 30.0
+_REACH = 30
 """The most that training adds to a log. Beyond it, an exponential could overflow."""
 
 
-class Part(nn.Module):
+class Part(Layer):
     """A generative model, or a piece of one.
 
     Attributes:
@@ -102,6 +103,7 @@ class Estimate(Part):
     def give(self, value: Tensor) -> None:
         """Take the user's value."""
         self.assign(value.to(self.value.device, copy=True))
+        self._remember("value", value)
         self.given = True
 
     def get_extra_state(self) -> Tensor:
@@ -112,6 +114,12 @@ class Estimate(Part):
 
     def extra_repr(self) -> str:
         return ", ".join(map(str, self.shape))
+
+    def _initialize(self, name: str, tensor: Tensor) -> None:
+        tensor.zero_()
+        super()._initialize(name, tensor)
+        if name == "value":
+            self.fitted = name in self._constants
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         value = self.value

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from gendisc_torch import matrices
 from gendisc_torch.checks import plainly_readable, require
+from gendisc_torch.layer import Layer
 from gendisc_torch.matrices import Rows
 
 
-class FeatureMap(nn.Module, ABC):
+class FeatureMap(Layer, ABC):
     """Turns ``(rows, num_inputs)`` into ``(rows, num_features)``, dense or sparse CSR.
 
     A ``num_inputs`` of None stands for single numbers, which arrive as one column.
@@ -73,7 +74,8 @@ class OneHot(FeatureMap):
         if given.dim() > 1 or given.is_floating_point() or min(self.sizes, default=0) < 1:
             raise ValueError(f"expected one or more numbers of symbols, each at least 1, got {num_symbols}")
         super().__init__(len(self.sizes) if given.dim() else None, sum(self.sizes))
-        self.register_buffer("bounds", torch.tensor([[0, *accumulate(self.sizes[:-1])], self.sizes]))  # offsets, sizes
+        offsets = [0, *accumulate(self.sizes[:-1])]
+        self.register_constant("bounds", torch.tensor([offsets, self.sizes], device="cpu"))
 
     def forward(self, x: Tensor) -> Tensor:
         offsets, columns, values = self.rows(x, False)
@@ -114,8 +116,8 @@ class Quadratic(FeatureMap):
         extra = {"spherical": 1, "diag": num_inputs, "full": num_inputs * (num_inputs + 1) // 2, "none": 0}[terms]
         super().__init__(num_inputs, num_inputs + extra)
         self.terms = terms
-        self.register_buffer("center", torch.zeros(num_inputs, dtype=torch.float64))
-        self.register_buffer("scale", torch.ones(num_inputs, dtype=torch.float64))
+        self.register_constant("center", torch.zeros(num_inputs, dtype=torch.float64, device="cpu"))
+        self.register_constant("scale", torch.ones(num_inputs, dtype=torch.float64, device="cpu"))
 
     def forward(self, x: Tensor) -> Tensor:
         z = (x.double() - self.center) / self.scale
@@ -135,13 +137,17 @@ class Columns(FeatureMap):
     def __init__(self, maps: Sequence[FeatureMap], columns: Sequence[Sequence[int]]) -> None:
         super().__init__(sum(map(len, columns)), sum(part.num_features for part in maps))
         self.maps, self.widths = nn.ModuleList(maps), [len(own) for own in columns]
-        self.register_buffer("order", torch.tensor([column for own in columns for column in own]))
+        self.register_constant("order", torch.tensor([column for own in columns for column in own], device="cpu"))
 
     def forward(self, x: Tensor) -> Tensor:
         parts = []
         for part, columns in zip(self.maps, self.order.split(self.widths), strict=True):
             own = matrices.select_columns(x, columns)
-            parts.append(part(own.to_dense() if isinstance(part, OneHot | Quadratic) else own).double())
+            parts.append(
+                part(
+                    own.to_dense() if matrices.is_sparse(own) and isinstance(part, OneHot | Quadratic) else own
+                ).double()
+            )
         if not any(map(matrices.is_sparse, parts)):
             return torch.cat(parts, 1)
         return torch.cat([part.to_sparse_coo() for part in parts], 1).to_sparse_csr()

@@ -41,8 +41,9 @@ class Frequencies(Estimate):
         require_alpha(alpha)
         super().__init__(*shape)
         self.alpha, self.ends = alpha, list(accumulate(sizes or shape[-1:]))
-        self.register_buffer("allowed", allowed)
-        self.register_buffer("segments", torch.repeat_interleave(torch.tensor(sizes)) if len(self.ends) > 1 else None)
+        self.register_constant("allowed", allowed)
+        segments = torch.repeat_interleave(torch.tensor(sizes, device="cpu")) if len(self.ends) > 1 else None
+        self.register_constant("segments", segments)
 
     def solve(self, counts: Tensor, stage: Stage) -> None:
         """Estimate the distributions from ``counts``."""
@@ -57,7 +58,7 @@ class Frequencies(Estimate):
 
     def give_probabilities(self, given: ArrayLike, name: str) -> None:
         """Take the user's probabilities, which may be off by rounding."""
-        table = given_table(given, name, len(self.shape), low=0, high=1).to(self.value.device)
+        table = given_table(given, name, len(self.shape), low=0, high=1)
         require_shape(table, name, self.shape)
         totals = self._totals(table)
         refuse((totals - 1).abs().squeeze(-1) > 1e-3, totals.squeeze(-1), f"the sum of {name}", "it must be 1")

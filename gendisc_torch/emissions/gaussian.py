@@ -66,7 +66,7 @@ class Gaussian(Family):
         (count, width), rank = centers.shape, spreads.dim() - (not tied)
         require_shape(spreads, "covariances", (count,) * (not tied) + (width,) * rank)
         kinds: list[CovarianceKind] = ["spherical", "diag", "full"]
-        emission = cls(width, count, covariance=kinds[rank], tied=tied, **options).to(centers.device)
+        emission = cls(width, count, covariance=kinds[rank], tied=tied, **options)._beside(centers)
         emission.mean.give(centers)
         emission.covariance.give_covariances(spreads)
         return emission
@@ -149,10 +149,8 @@ class Gaussian(Family):
         means, roots = self._parameters_by_class()
         if self.kind != "full":  # float32 would round large integers
             scores = matrices.normal_scores(x.to(dtype if x.is_floating_point() else torch.float64), means, roots)
-        elif self.tied and len(means) == self.num_classes and torch.func.debug_unwrap(x).isfinite().all():
-            scores = correlated.tied_scores(x, means, roots[0])
         else:
-            scores = correlated.scores(x, means, roots)
+            scores = correlated.scores(x, means, roots, self.tied and len(means) == self.num_classes)
         # An infinite value spoils its scores, which are fewer to search. On CUDA it is left at that.
         if not (wait or plainly_readable(scores)) or math.isfinite(scores.detach().sum()):
             return scores.to(dtype)

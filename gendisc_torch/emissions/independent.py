@@ -54,7 +54,7 @@ class Independent(Family):
                     raise ValueError(f"part {index} takes {part.num_features or 1} columns, but is given {some}")
         super().__init__(len(order), emissions[0].num_classes)
         self.parts = nn.ModuleList(emissions)
-        self.register_buffer("order", torch.tensor(order))
+        self.register_constant("order", torch.tensor(order, device="cpu"))
 
     def merge(self, first: Statistics, second: Statistics) -> Statistics:
         return _join(part.merge(unnest(name, first), unnest(name, second)) for name, part in self._named())
@@ -115,7 +115,8 @@ class Independent(Family):
         indices = self.order.split([len(some) for some in self.columns])
         for (_, part), columns, index, single in zip(self._named(), self.columns, indices, self.single, strict=True):
             own = matrices.select_columns(x, index)
-            own = own if getattr(part, "takes_sparse", False) and not single else own.to_dense()
+            if matrices.is_sparse(own) and (single or not getattr(part, "takes_sparse", False)):
+                own = own.to_dense()
             try:
                 yield work(part, own[:, 0] if single else own)
             except BadValue as error:

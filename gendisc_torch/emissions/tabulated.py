@@ -32,7 +32,7 @@ class Tabulated(Family):
         """Build one from ``(classes, outcomes)`` probabilities."""
         table = given_table(probabilities, "probabilities", 2)
         make: Callable[..., Self] = cls
-        emission = make(table.shape[1], table.shape[0], alpha=alpha).to(table.device)
+        emission = make(table.shape[1], table.shape[0], alpha=alpha)._beside(table)
         emission.theta.give_probabilities(table, "probabilities")
         return emission
 

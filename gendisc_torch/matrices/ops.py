@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gendisc_torch import kernels
-from gendisc_torch.checks import may_hold
+from gendisc_torch.checks import exports_onnx, may_hold
 from gendisc_torch.kernels.registration import Gradients, Operator, differentiate_plainly, needs_plain_torch
 from gendisc_torch.matrices.backends import reference
 from gendisc_torch.matrices.backends.interface import Backend, Rows, Shares
@@ -23,16 +23,17 @@ def normal_scores(x: Tensor, means: Tensor, roots: Tensor) -> Tensor:
     return scores
 
 
-def log_product(x: Tensor | Rows, table: Tensor, dtype: torch.dtype, *, missing: bool = True) -> Tensor:
+def log_product(
+    x: Tensor | Rows, table: Tensor, dtype: torch.dtype, *, missing: bool = True, finite: bool = False
+) -> Tensor:
     """Return ``x @ table.T`` for counts and a ``(classes, features)`` table of logs: 0 times -inf is 0.
 
-    NaN in ``x`` counts as 0. Pass ``missing=False`` if it is known to hold none.
+    NaN in ``x`` counts as 0. Pass ``missing=False`` if it is known to hold none, and ``finite`` if the table is.
     """
     if isinstance(x, Rows) or is_sparse(x):
         return _multiply_rows(_rows(x), table, dtype)
     x, table = x.where(~x.isnan(), 0) if missing else x, table.T.to(dtype)
-    impossible = table.isneginf()
-    if not may_hold(impossible):
+    if finite or not may_hold(impossible := table.isneginf()):
         return multiply(x, table)
     return multiply(x, table.where(~impossible, 0)).masked_fill(multiply(x, impossible.to(dtype)) > 0, -inf)
 
@@ -63,6 +64,8 @@ def totals(x: Tensor | Rows, shares: Shares, width: int) -> Tensor:
     if not isinstance(x, Rows) and not is_sparse(x):
         return moments(x, shares)[1]
     rows = _rows(x)
+    if rows.values.is_cuda and torch.are_deterministic_algorithms_enabled():  # the kernel adds in no fixed order
+        return reference.sparse_totals(rows, shares, width)
     return _backend(rows.values).sparse_totals(rows, shares, width)
 
 
@@ -88,7 +91,7 @@ def _backend(beside: Tensor) -> Backend:
 
 
 def _plainly(beside: Tensor) -> bool:
-    return needs_plain_torch() or kernels.choose(None, beside.device) == "reference"
+    return needs_plain_torch() or exports_onnx() or kernels.choose(None, beside.device) == "reference"
 
 
 def _normal_backward(

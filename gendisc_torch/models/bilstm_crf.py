@@ -5,8 +5,14 @@ from torch import Tensor, nn
 from gendisc_torch import matrices
 from gendisc_torch.chain import LinearChain, Packed, TagConstraints
 from gendisc_torch.chain.packed import Steps
+from gendisc_torch.layer import Layer
 from gendisc_torch.models.crf import CRF
 from gendisc_torch.models.tagger import Tagger
+
+
+class _Embedding(Layer, nn.EmbeddingBag):
+    def _initialize(self, name: str, tensor: Tensor) -> None:
+        nn.init.normal_(tensor, std=0.1)
 
 
 class BiLSTMCRF(Tagger):
@@ -32,8 +38,7 @@ class BiLSTMCRF(Tagger):
         constraints: TagConstraints | None = None,
     ) -> None:
         super().__init__()
-        self.embedding = nn.EmbeddingBag(num_features, hidden_size, mode="sum", include_last_offset=True)
-        nn.init.normal_(self.embedding.weight, std=0.1)
+        self.embedding = _Embedding(num_features, hidden_size, mode="sum", include_last_offset=True)
         self.lstm = nn.LSTM(hidden_size, hidden_size, batch_first=True, bidirectional=True)
         self.dropout, self.output = nn.Dropout(dropout), nn.Linear(2 * hidden_size, num_tags)
         self.crf = CRF(num_tags, constraints=constraints)

@@ -1,5 +1,8 @@
 """The CRF layer: learned transitions on top of any encoder's scores."""
 
+from collections.abc import Callable
+from typing import Any, Self
+
 import torch
 from torch import Tensor, nn
 
@@ -8,9 +11,10 @@ from gendisc_torch.chain.linear_chain import Reduction
 from gendisc_torch.chain.packed import Steps, values_of
 from gendisc_torch.checks import require_shape
 from gendisc_torch.kernels import BackendName
+from gendisc_torch.layer import Layer
 
 
-class CRF(nn.Module):
+class CRF(Layer):
     """A linear-chain conditional random field (Lafferty, McCallum and Pereira, 2001).
 
     Args:
@@ -36,11 +40,7 @@ class CRF(nn.Module):
         self.end_transitions = nn.Parameter(torch.empty(num_tags))
         self.transitions = nn.Parameter(torch.empty(num_tags, num_tags))
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Draw every score from U(-0.1, 0.1)."""
-        for parameter in (self.start_transitions, self.end_transitions, self.transitions):
-            nn.init.uniform_(parameter, -0.1, 0.1)
+        self._bring_constraints()
 
     def forward(
         self,
@@ -87,6 +87,24 @@ class CRF(nn.Module):
         """Return the ``(batch, time)`` best tags, with -100 where masked."""
         chain: LinearChain[Steps] = self(emissions, mask=mask, lengths=lengths)
         return chain.decode()
+
+    def _bring_constraints(self) -> None:
+        """Copy the bans to the parameters' device now, so that no forward pass waits for that or compiles it in."""
+        if self.constraints is not None:
+            self.constraints.penalties(self.transitions.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._bring_constraints()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._bring_constraints()
+
+    def _initialize(self, name: str, tensor: Tensor) -> None:
+        if name in ("start_transitions", "end_transitions", "transitions"):
+            nn.init.uniform_(tensor, -0.1, 0.1)
 
     def extra_repr(self) -> str:
         return f"num_tags={self.num_tags}" + (f", constraints={self.constraints}" if self.constraints else "")

@@ -79,8 +79,7 @@ class HMM(MarkovModel):
         self, x: Steps, tags: Tensor | Packed, *, mask: Tensor | None = None, lengths: Tensor | None = None
     ) -> Tensor:
         """Return ``(batch,)`` log p(x, tags)."""
-        x, tags, mask = self._drop_steps(x, tags, mask, lengths)
-        posterior: LinearChain[Steps] = self(x, mask=mask)
+        posterior, tags = self._labelled(x, tags, mask, lengths)
         return posterior.score(tags)
 
     def filter(
@@ -168,8 +167,7 @@ class HMM(MarkovModel):
     def _both_losses(
         self, x: Steps, tags: Tensor | Packed, *, mask: Tensor | None = None, lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        x, tags, mask = self._drop_steps(x, tags, mask, lengths)
-        posterior = self.chain(x, mask)
+        posterior, tags = self._labelled(x, tags, mask, lengths)
         conditional = posterior.loss(tags, reduction="none")
         return conditional, -posterior.score(tags), conditional.new_ones(len(conditional))
 

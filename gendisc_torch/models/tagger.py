@@ -1,7 +1,7 @@
 """What follows from p(tags | x), for any model that scores the steps of a chain itself."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -42,8 +42,7 @@ class Tagger(Model, ABC):
         reduction: Reduction = "mean",
     ) -> Tensor:
         """Return -log p(tags | x), without any penalty; see :meth:`LinearChain.loss`."""
-        x, tags, mask = self._drop_steps(x, tags, mask, lengths)
-        chain: LinearChain[Steps] = self(x, mask=mask)
+        chain, tags = self._labelled(x, tags, mask, lengths)
         return chain.loss(tags, reduction=reduction)
 
     def decode(self, x: Steps, *, mask: Tensor | None = None, lengths: Tensor | None = None) -> Steps:
@@ -59,6 +58,19 @@ class Tagger(Model, ABC):
         x = self._steps(x)
         mask = step_mask(x, self._optional(mask, "mask"), lengths)
         return x if mask is None else like(x, matrices.clear_rows(values_of(x), mask)), mask
+
+    def _labelled(
+        self, x: Steps, tags: Tensor | Packed, mask: Tensor | None, lengths: Tensor | None
+    ) -> tuple[LinearChain[Steps], Tensor]:
+        """Return the chain over the steps that are kept, and its tags. Calling the module lets its hooks run."""
+        x = self._steps(x)
+        if isinstance(x, Packed):  # which takes no mask
+            cleared, labels, _ = self._drop_steps(cast(Any, x), tags, mask, lengths)
+            return self(cleared), labels
+        mask, labels = step_mask(x, self._optional(mask, "mask"), lengths), step_tags(x, self._steps(tags, "tags"))
+        if labels.dtype != torch.bool:
+            mask = labels != IGNORE if mask is None else mask & (labels != IGNORE)
+        return self(x, mask=mask), labels
 
     def _drop_steps(
         self, x: Steps, tags: Tensor | Packed, mask: Tensor | None, lengths: Tensor | None
