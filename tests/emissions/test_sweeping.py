@@ -1,0 +1,34 @@
+"""The Triton kernel for missing values under full covariance, against plain torch."""
+
+import pytest
+import torch
+
+from gendisc_torch.emissions import Gaussian, correlated
+
+sweeping = pytest.importorskip("gendisc_torch.emissions.sweeping")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("width", [2, 7] + [33, 64] * (DEVICE == "cuda"))
+def test_scores_gradients_and_statistics(width, tied, monkeypatch):
+    x = torch.randn(300, width).double() @ (torch.eye(width) + torch.rand(width, width)).double()
+    x[:, 1] = 5  # which is left out of the density
+    x, y, emission = (
+        x.to(DEVICE),
+        torch.arange(300, device=DEVICE) % 2,
+        Gaussian(width, 2, covariance="full", tied=tied),
+    )
+    emission.to(DEVICE).update(emission.statistics(x, y))
+    x = x[: 200 if DEVICE == "cuda" else 6]
+    x = x.where(torch.rand_like(x) < torch.linspace(0, 1, len(x), device=DEVICE)[:, None], torch.nan).requires_grad_()
+    weights, leaves = torch.rand_like(x[:, :2]), [x, *emission.make_trainable().double().parameters()]
+
+    def results(kernel):
+        monkeypatch.setattr(correlated, "_sweeping", lambda _: kernel)
+        scores = emission(x)
+        with torch.no_grad():
+            statistics = emission.statistics(x, weights)
+        return scores, torch.autograd.grad(scores, leaves, weights - 0.5), statistics
+
+    torch.testing.assert_close(results(sweeping), results(None))
