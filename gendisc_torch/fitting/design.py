@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from gendisc_torch import matrices
 from gendisc_torch.matrices import Shares
@@ -92,9 +93,19 @@ class Design:
 
         The bias may cover only the first scores.
         """
-        scores = self.rows @ weight
+        scores = product(self.rows, weight)
         scores[:, : len(bias)] += bias
         inputs = [part.detach().requires_grad_() for part in (scores, *others)]
         with torch.enable_grad():
             value = loss(inputs[0], inputs[1:])
             return value.detach(), *torch.autograd.grad(value, inputs, materialize_grads=True)
+
+
+def product(x: Tensor, table: Tensor) -> Tensor:
+    """Return ``x @ table``. For sparse float32 on the CPU, torch's lookup is up to six times as fast as its product."""
+    if not (matrices.is_sparse(x) and x.is_cpu and x.dtype == torch.float32):
+        return x @ table
+    offsets, columns, values = matrices.Rows.of(x)
+    return embedding_bag(
+        columns, table.contiguous(), offsets, mode="sum", per_sample_weights=values, include_last_offset=True
+    )

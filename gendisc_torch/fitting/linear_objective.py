@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gendisc_torch.fitting import curvature, lbfgs
-from gendisc_torch.fitting.design import Design, Loss, Shortcut
+from gendisc_torch.fitting.design import Design, Loss, Shortcut, product
 from gendisc_torch.fitting.report import FitReport
 
 
@@ -61,7 +61,7 @@ class LinearObjective:
             gradient = table.view(-1)
         else:
             value, errors, *others = self._differentiate(point)
-            gradient = self._pack([self.design.columns @ errors, errors[:, : self.sizes[1]].sum(0), *others])
+            gradient = self._pack([product(self.design.columns, errors), errors[:, : self.sizes[1]].sum(0), *others])
         if self.design.rest is not None:
             table = self._table(gradient)
             table[:-1].addr_(self.design.rest, table[-1], alpha=-1)
@@ -81,12 +81,13 @@ class LinearObjective:
 
     def adapt(self, iteration: int, point: Tensor, value: float) -> None:
         design, scores = self.design, self.shapes[0][1]
-        variance = min(0.25, min(max(value / design.total, 1e-30), 1) / max(scores, 2))
+        labels = self.sizes[1] or scores  # any further scores are for pairs of labels
+        variance = min(0.25, min(max(value / design.total, 1e-30), 1) / max(labels, 2))
         if curvature.correlations_due(design, iteration):
             self.cosines, self.variance = curvature.correlations(design), 0.0
         if not 0.5 < self.variance / variance < 2:
             self.variance, (columns, bias) = variance, curvature.diagonal(design, scores, variance, self.l2)
-            self.diagonal = self._spread(1 / columns[:, None], 1 / bias, 1 / (bias / scores**0.5 + self.l2))
+            self.diagonal = self._spread(1 / columns[:, None], 1 / bias, 1 / (bias / labels**0.5 + self.l2))
             if self.cosines is not None and not self.refined:
                 self.blocks = curvature.invert(curvature.shared_block(self.cosines, columns, self.l2), self.dtype)
         if curvature.blocks_due(design, scores, iteration):

@@ -55,17 +55,11 @@ class LinearCRF(LogLinearModel, Tagger):
         self.transition_weight = nn.Parameter(self.weight.new_zeros(shape)) if transition_features else None
 
     def chain(self, x: Steps, mask: Tensor | None) -> LinearChain[Steps]:
-        values, moves = values_of(x), None
-        scores, dtype = self.scores(values), self._result_dtype(values)
+        scores, *moves = self._products(values_of(x), self._weights_on_features())
+        scores, dtype = scores + self.bias, self._result_dtype(values_of(x))
         if scores.dtype != dtype:  # only differences within a step matter, and they survive the rounding
             scores = (scores - scores.detach().amax(-1, keepdim=True)).to(dtype)
-        if self.transition_weight is not None:
-            moves = (
-                self._product(values, self.transition_weight.flatten(0, 1))
-                .to(dtype)
-                .unflatten(-1, (-1, scores.shape[-1]))
-            )
-        chain: LinearChain[Steps] = self.crf(like(x, scores), mask=mask, moves=moves)
+        chain: LinearChain[Steps] = self.crf(like(x, scores), mask=mask, moves=moves[0].to(dtype) if moves else None)
         return chain
 
     @torch.inference_mode(False)  # the loss is differentiated

@@ -47,7 +47,7 @@ class LogLinearModel(nn.Module):
 
     def scores(self, x: Tensor) -> Tensor:
         """Return the ``(..., scores)`` of dense or sparse CSR inputs, in float32 or float64."""
-        return self._product(x, self.weight) + self.bias
+        return self._products(x, [self.weight])[0] + self.bias
 
     def penalty(self) -> Tensor:
         """Return l2 / 2 |W|^2 + l1 |W|_1, over every parameter but the bias."""
@@ -82,9 +82,12 @@ class LogLinearModel(nn.Module):
         except BadValue as error:
             raise matrices.located(error, batch, self.feature_map.num_inputs) from None
 
-    def _product(self, x: Tensor, weight: Tensor) -> Tensor:
-        features, batch = self._features(x)
-        return matrices.multiply(features, weight.T.to(working_dtype(x.dtype, weight.dtype))).view(*batch, len(weight))
+    def _products(self, x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+        """Return the features of ``x`` times each weight, whose last axis is theirs."""
+        (features, batch), dtype = self._features(x), working_dtype(x.dtype, self.weight.dtype)
+        return [
+            matrices.multiply(features, own.flatten(0, -2).T.to(dtype)).view(*batch, *own.shape[:-1]) for own in weights
+        ]
 
     def _result_dtype(self, x: Tensor) -> torch.dtype:
         return working_dtype(x.dtype, (self.weight if self.feature_map is None else self.precision).dtype)

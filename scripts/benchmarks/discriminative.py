@@ -11,7 +11,7 @@ from typing import Any
 import corpora
 import numpy as np
 import torch
-from racing import OURS, Contender, Race, Work, largest_difference, share_that_differ
+from racing import OURS, Contender, Entrant, Race, Work, largest_difference, share_that_differ
 from torch import Tensor
 
 import gendisc_torch as gd
@@ -84,13 +84,18 @@ def logistic(step: str, table: Table) -> Contender:
     return table.enter(OURS, lambda: gd.LogisticRegression(table.width, table.count).to(table.device), given, step)
 
 
-def scikit_learn(step: str, table: Table, **options: Any) -> Contender:
+def scikit_learn(step: str, table: Table, threads: int | None = None, **options: Any) -> Contender | None:
+    """On small data its BLAS and OpenMP threads get in each other's way, so it is also tried with one of each."""
     import sklearn.linear_model
+    import threadpoolctl  # type: ignore[import-untyped]
 
     on_cuda = table.device == "cuda" and table.tensors[0].layout == torch.strided
     sklearn.set_config(array_api_dispatch=on_cuda)
     make = functools.partial(sklearn.linear_model.LogisticRegression, **options)
-    return table.enter("scikit-learn", make, table.tensors if on_cuda else table.arrays, step)
+    contender = table.enter("scikit-learn", make, table.tensors if on_cuda else table.arrays, step)
+    if threads is not None:
+        contender.run = threadpoolctl.ThreadpoolController().wrap(limits=threads)(contender.run)
+    return None if on_cuda and threads else contender
 
 
 class Treebank:
@@ -151,9 +156,16 @@ def races(device: str) -> Iterator[Race]:
     cuda = device == "cuda"
     for name, size in SIZES.items():
         make, label = functools.partial(Table, name, device), f"{name} {size}"
-        entrants = {OURS: functools.partial(logistic, "fit"), "scikit-learn": functools.partial(scikit_learn, "fit")}
+        entrants: dict[str, Entrant] = {
+            OURS: functools.partial(logistic, "fit"),
+            "scikit-learn": functools.partial(scikit_learn, "fit"),
+        }
+        if name != "dense":
+            entrants["scikit-learn on one thread"] = functools.partial(scikit_learn, "fit", threads=1)
         if name in ("cancer", "SMS", "binary"):
-            entrants["scikit-learn to 1e-8"] = functools.partial(scikit_learn, "fit", tol=1e-8, max_iter=300)
+            entrants["scikit-learn to 1e-8"] = functools.partial(
+                scikit_learn, "fit", threads=None if cuda and name != "SMS" else 1, tol=1e-8, max_iter=300
+            )
         rows, width, count = map(int, size.split(","))
         yield Race(
             "logistic fit",
@@ -161,13 +173,13 @@ def races(device: str) -> Iterator[Race]:
             make,
             entrants,
             lower_than_ours,
-            targets={"scikit-learn": 3 if cuda else 2} if name in ("dense", "BANKING77") else {},
+            targets=dict.fromkeys(list(entrants)[1:], 3 if cuda else 2) if name in ("dense", "BANKING77") else {},
             work=Work(10 * 4 * rows * width, 10 * 4 * rows * width * count)
             if name == "dense"
             else None,  # ten gradients
             chart={"dense": "logistic regression, dense", "BANKING77": "logistic regression, sparse"}.get(name),
         )
-        peers = {OURS: logistic, "scikit-learn": scikit_learn}
+        peers: dict[str, Any] = {OURS: logistic, "scikit-learn": scikit_learn}
         entrants = {name: functools.partial(enter, "predict_proba") for name, enter in peers.items()}
         yield Race("logistic predict_proba", label, make, entrants, largest_difference)
 

@@ -49,7 +49,7 @@ def chosen_races(arguments: argparse.Namespace) -> list[tuple[str, Race]]:
 
 
 def serve(pipe: Connection, arguments: argparse.Namespace, timed: bool) -> None:
-    """Run each race whose number arrives. Send its results as they grow, and then None."""
+    """Run each race whose number arrives, until None does. Send its results as they grow, and then None."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(arguments.threads if timed else 1)
@@ -57,8 +57,7 @@ def serve(pipe: Connection, arguments: argparse.Namespace, timed: bool) -> None:
     build = functools.lru_cache(1)(lambda make: make())
     pipe.send(machine.describe(arguments.device) if timed else None)
     gc.freeze()
-    while True:
-        race = races[pipe.recv()][1]
+    for _, race in map(races.__getitem__, iter(pipe.recv, None)):
         peers = [name for name in race.entrants if arguments.peers is None or name.startswith(tuple(arguments.peers))]
         names = [name for name in dict.fromkeys([OURS, *peers, *race.baselines]) if timed or name.startswith(COMPILING)]
         try:
@@ -102,6 +101,9 @@ def work_through(
             yield number, results, hardware
     finally:
         if worker is not None:
+            with contextlib.suppress(ConnectionError):
+                pipe.send(None)
+            worker.join(5)
             worker.kill()
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from gendisc_torch import matrices
 from gendisc_torch.chain import LinearChain, Packed
@@ -59,4 +60,4 @@ def train(
 def score(x: Sequence[Any], table: Tensor) -> Tensor:
     """Return each token's scores, from what ``to_rows`` gives. The table's first row, of zeros, is for column -1."""
     values, columns, offsets = map(torch.from_numpy, (x[0].astype(np.float64), x[1] + 1, x[2]))
-    return torch.embedding_bag(table, columns, offsets, per_sample_weights=values, include_last_offset=True)[0]
+    return embedding_bag(columns, table, offsets, mode="sum", per_sample_weights=values, include_last_offset=True)
