@@ -119,8 +119,7 @@ class LinearChain(Generic[Steps]):
 
     def pair_marginals(self) -> Steps:
         """Return ``(batch, time - 1, tags, tags)``: at index t - 1, p(the kept tag before t is i, y[t] = j)."""
-        messages = ops.scan(self.backend, self._scores, None, both=True, maximum=False)
-        pairs = reference.pair_marginals(self._scores, messages, None, None)
+        pairs, messages = ops.pair_marginals(self.backend, self._scores)
         if isinstance(self.emissions, Packed):
             return Packed(pairs[0, messages.previous[1:] >= 0], (self.emissions.lengths - 1).clamp(min=0))
         return pairs

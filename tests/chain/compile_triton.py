@@ -52,7 +52,7 @@ def describe(compiled):
     }
 
 
-def exercise(tags, dtype="float32", layout="masked", batch=3, length=5):
+def exercise(tags, dtype="float32", layout="masked", batch=3, length=5, extras=False):
     """Launch each kernel in every mode. Nothing runs, so the results are never read."""
     emissions = torch.zeros(batch, length, tags, dtype=getattr(torch, dtype), requires_grad=True)
     transitions = torch.zeros((1, length - 1, tags, tags) if layout == "per_step" else (tags, tags), requires_grad=True)
@@ -60,9 +60,11 @@ def exercise(tags, dtype="float32", layout="masked", batch=3, length=5):
     if layout == "packed":
         emissions, gold = gd.Packed(emissions.flatten(0, 1), [length] * batch), gold.flatten()
     chain = gd.LinearChain(emissions, transitions, mask=mask if layout == "masked" else None, backend="triton")
-    loss = chain.loss(gold)
-    if layout != "per_step":
-        loss.backward()
+    chain.loss(gold).backward()
+    if extras:
+        chain.marginals().sum().backward(), chain.entropy().sum().backward(), chain.pair_marginals().sum().backward()
+        chunks = gd.LinearChain(gd.Packed(emissions[0], [length]), transitions)._scores
+        triton_cuda.transfer(chunks, maximum=False), triton_cuda.transfer(chunks, maximum=True)
     with torch.no_grad():
         chain.marginals(), chain.decode(), chain.topk(3), chain.sample(2)
 

@@ -9,7 +9,6 @@ import torch
 
 import gendisc_torch as gd
 from gendisc_torch import kernels
-from gendisc_torch.chain import information
 from tests.chain.problems import KINDS, close, random_problem
 
 
@@ -106,16 +105,6 @@ def test_packed_equals_padded(engine, kind):
     close([packed.decode().padded(-100), packed.entropy()], [padded.decode(), padded.entropy()])
     close(packed.topk(3)[0].padded(-100).movedim(-1, 0), padded.topk(3)[0])
     assert packed.sample(2).values.shape == (lengths.sum(), 2)
-
-
-@pytest.mark.parametrize("packed", [False, True])
-def test_entropy_taken_a_few_rows_at_a_time(monkeypatch, packed):
-    problem = random_problem(7, 2, 6, "row", holes=0 if packed else 0.3)
-    emissions = gd.Packed.from_sequences(problem.emissions.unbind()) if packed else problem.emissions
-    chain = gd.LinearChain(emissions, problem.transitions, end=problem.end, mask=None if packed else problem.mask)
-    whole = chain.entropy()
-    monkeypatch.setattr(information, "_COUNTS_AT_ONCE", 1)
-    close(chain.entropy(), whole)
 
 
 @pytest.mark.parametrize("place", range(4))

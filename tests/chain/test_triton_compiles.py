@@ -50,6 +50,14 @@ def test_kernels_compile_and_fit(capability, cases):
                 assert kernel["spilled_bytes"] < 32, (case, kernel)  # the matrix stays in registers
 
 
+@pytest.mark.parametrize("capability", [80, 90])
+def test_slopes_and_transfers_compile_and_fit(capability):
+    cases = [{"tags": 3, "layout": "per_step", "dtype": "float64", "extras": True}, {"tags": 17, "extras": True}]
+    for kernels in compile_for(capability, cases):
+        assert "transfer_kernel" in {kernel["kernel"] for kernel in kernels}
+        assert all(kernel["shared_bytes"] <= 48 * 1024 for kernel in kernels), kernels
+
+
 def test_a_new_batch_size_or_length_compiles_nothing():
     reports = compile_for(
         90, [{"tags": 17}, {"tags": 17, "batch": 1, "length": 1}, {"tags": 32, "batch": 16, "length": 64}]

@@ -1,4 +1,4 @@
-"""What a backend is given, and the four loops it supplies.
+"""What a backend is given, and the loops it supplies.
 
 ``steps`` stands for the axes ``(batch, time)`` of a padded batch, or the one axis of a packed batch.
 Kernels see both as a flat array in which a row is an offset and a length.
@@ -24,7 +24,7 @@ BY_OFFSET = -1
 CEILING = 16.0
 """A cap on shifted scores, whose maximum is 0 but for rounding. Only scores beyond 1e8 reach it."""
 
-Counts = Literal["none", "total", "row"]
+Counts = Literal["none", "total", "row", "step"]
 
 
 @functools.cache
@@ -60,6 +60,10 @@ class Scores(NamedTuple):
         return self.emissions.shape[:-1]
 
     @property
+    def mean_length(self) -> int:
+        return self.emissions.numel() // max(self.num_rows * self.num_tags, 1)
+
+    @property
     def per_step(self) -> bool:
         return self.transitions.dim() == 4
 
@@ -72,10 +76,26 @@ class Scores(NamedTuple):
             return 0
         return self.transitions.shape[1] if self.per_step else 1
 
+    @property
+    def owners(self) -> Tensor:
+        """The row of each packed step."""
+        assert self.offsets is not None
+        return torch.repeat_interleave(self.offsets.diff(), output_size=self.steps[0])
+
+    def by_step(self) -> "Scores":
+        """Return the same chains, with transitions for each step of each row."""
+        moves = self.transitions
+        if moves.dim() == 3:
+            moves = moves[:, None] if self.offsets is None else moves[self.owners[1:]]
+        return self._replace(transitions=moves.expand(self.counts_shape("step")).contiguous())
+
     def counts_shape(self, counts: Counts) -> tuple[int, ...]:
         """Return the shape of the table that ``Backend.expect`` gives."""
         if counts == "none":
             return (0,)
+        if counts == "step":
+            rows = self.num_rows if self.offsets is None else 1
+            return rows, torch.sym_max(self.steps[-1] - 1, 0), self.num_tags, self.num_tags
         table = (self.num_tags + 2, self.num_tags)
         return (self.num_rows, *table) if counts == "row" else table
 
@@ -118,8 +138,44 @@ class Messages(NamedTuple):
         )
 
 
+class Direction(NamedTuple):
+    """A change to the scores, in their shapes. The last three are None together. It gives each path a sum, V."""
+
+    emissions: Tensor
+    transitions: Tensor | None
+    start: Tensor | None
+    end: Tensor | None
+
+
+class Slopes(NamedTuple):
+    """The derivatives of ``Messages`` along a ``Direction``. Where a tag has no mass, they may hold anything."""
+
+    value: Tensor  # the expectation of V
+    lattice: Tensor  # that of V's past, and of its future, given the tag; each less a constant for the step
+    shift: Tensor  # what was taken off the former here
+
+    @classmethod
+    def empty(cls, messages: Messages) -> "Slopes":
+        return cls(*(part.new_empty(part.shape) for part in messages[:3]))
+
+
+class Transfers(NamedTuple):
+    """Rows as the steps of a shorter chain. Each gives two: its first kept tag, and its last.
+
+    They are float64, since the sums from two first tags may differ by thousands of nats, and the lesser still matter.
+    """
+
+    transitions: Tensor  # (2 * batch, tags, tags): those into its first kept step, then the sums over its paths
+    mask: Tensor  # (2 * batch,): whether it keeps a step
+
+    @classmethod
+    def empty(cls, scores: Scores) -> "Transfers":
+        new, steps, num_tags = scores.emissions.new_empty, 2 * scores.num_rows, scores.num_tags
+        return cls(new(steps, num_tags, num_tags, dtype=torch.float64), new(steps, dtype=torch.bool))
+
+
 class Backend(Protocol):
-    """A module with these functions. ``reference`` defines what each must return."""
+    """A module with these functions. ``reference`` defines their results; for slopes, through autograd."""
 
     def scan(self, scores: Scores, tags: Tensor | None, both: bool, maximum: bool) -> Messages:
         """Run the forward recursion, and the backward one if ``both``; max-product if ``maximum``.
@@ -128,20 +184,41 @@ class Backend(Protocol):
         NaN if one is out of range. A NaN or +inf among the scores that are used gives NaN too.
         """
 
+    def tangent_scan(
+        self, scores: Scores, tags: Tensor | None, both: bool, direction: Direction
+    ) -> tuple[Messages, Slopes]:
+        """Run a sum-product scan together with its derivative, in the expectation semiring (Li and Eisner, 2009)."""
+
+    def count_chunks(self, scores: Scores) -> int:
+        """Return into how many chunks each row is best cut, judging by the shapes alone."""
+
+    def transfer(self, scores: Scores, maximum: bool) -> Transfers:
+        """Run the forward recursion of each packed row from each first tag, without start or end scores."""
+
     def expect(
-        self, scores: Scores, messages: Messages, tags: Tensor | None, weights: Tensor | None, counts: Counts
+        self,
+        scores: Scores,
+        messages: Messages,
+        tags: Tensor | None,
+        weights: Tensor | None,
+        counts: Counts,
+        tangent: tuple[Direction, Slopes] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the gradient of ``weights @ messages.value``: expected less observed counts.
 
         The first tensor is for the emissions. The second is ``(tags + 2, tags)``: the moves, then a
         row of starts and one of ends. It has a leading batch axis if ``counts`` is "row", and is empty
-        if "none". "total" needs shared transitions, and "row" shared or per-row ones.
+        if "none". "total" needs shared transitions, and "row" shared or per-row ones. For "step" it
+        holds the moves alone, into each step but the first; packed rows then count as one.
+
+        With ``tangent`` and no ``tags``, return the derivatives of both along its direction.
         """
 
-    def trace(self, scores: Scores, messages: Messages, noise: Tensor | None) -> Tensor:
+    def trace(self, scores: Scores, messages: Messages, noise: Tensor | None, ends: Tensor | None = None) -> Tensor:
         """Walk back along a scan, returning ``(n, *steps)`` paths with ``IGNORE`` where there is no tag.
 
-        With ``(n, *steps)`` uniform ``noise`` the paths are samples. Without, n is 1 and the path is the best.
+        With ``(n, *steps)`` uniform ``noise`` the paths are samples. Without, n is 1 and the path is the best,
+        unless ``(n, batch, tags)`` ``ends`` give each path its own end scores.
         """
 
     def trace_best(self, scores: Scores, messages: Messages, n: int) -> tuple[Tensor, Tensor]:

@@ -57,16 +57,18 @@ def expect(
     marginals = _steps(scores, (marginals * _row_weights(messages, weights)[:, None, None]).where(kept, 0))
     if counts == "none":
         return marginals, marginals.new_empty(0)
-    moves = pair_marginals(scores, messages, tags, weights)
+    moves = _pair_marginals(scores, messages, tags, weights)
+    if counts == "step":
+        return marginals, moves
     if scores.offsets is None:
         moves = moves.sum(1)
     else:
-        moves = moves.new_zeros(scores.num_rows, *moves.shape[2:]).index_add(0, owners(scores)[1:], moves[0])
+        moves = moves.new_zeros(scores.num_rows, *moves.shape[2:]).index_add(0, scores.owners[1:], moves[0])
     table = torch.cat([moves, torch.stack(boundaries(scores, messages, marginals), 1)], 1)
     return marginals, table if counts == "row" else table.sum(0)
 
 
-def pair_marginals(scores: Scores, messages: Messages, tags: Tensor | None, weights: Tensor | None) -> Tensor:
+def _pair_marginals(scores: Scores, messages: Messages, tags: Tensor | None, weights: Tensor | None) -> Tensor:
     """Return ``(batch, time - 1, tags, tags)`` expected less observed moves into each step but the first.
 
     Packed rows are taken as one, ``(1, steps - 1, tags, tags)``, with zeros where one ends and the next begins.
@@ -75,7 +77,7 @@ def pair_marginals(scores: Scores, messages: Messages, tags: Tensor | None, weig
     previous, weights, moves = messages.previous.long(), _row_weights(messages, weights)[:, None], scores.transitions
     filtered, future, emissions = messages.filtered, messages.future, scores.emissions - messages.shift[..., None]
     if scores.offsets is not None:
-        rows = owners(scores)
+        rows = scores.owners
         previous, weights = (
             (previous + scores.offsets[rows]).where(previous >= 0, FIRST)[None],
             weights[rows[1:], 0][None],
@@ -100,11 +102,32 @@ def pair_marginals(scores: Scores, messages: Messages, tags: Tensor | None, weig
     return torch.unflatten(pairs, 2, (scores.num_tags, scores.num_tags))
 
 
+def elbo(p: Scores, q: Sequence[Tensor] | None) -> tuple[Tensor, Tensor]:
+    """Return H(p) + E_p[q's score], which is 0 if p has no possible path, and p's log partition. No ``q`` scores 0.
+
+    H(p) = log Z - E_p[p's score] is a small difference of two large sums, so this works in float64.
+    """
+    p = Scores(*map(widen, p[:4]), *p[4:])  # type: ignore[call-arg, arg-type]
+    messages = scan(p, None, both=True, maximum=False)
+    marginals, pairs = expect(p, messages, None, None, "step")
+    probabilities = marginals, pairs, *boundaries(p, messages, marginals)
+
+    def expected(scores: Sequence[Tensor]) -> Tensor:
+        emitted, moved, started, ended = map(_weigh, probabilities, Scores(*scores[:4], *p[4:]).by_step())
+        moved = pad(moved.sum((2, 3)), (1, 0))[:, : p.steps[-1]].reshape(p.steps)
+        return _grid(p, emitted.sum(-1) + moved).sum(1) + (started + ended).sum(1)
+
+    value = finite(messages.value) - expected(p[:4])
+    return value if q is None else value + expected(q), messages.value
+
+
 def filtered_marginals(scores: Scores, messages: Messages) -> Tensor:
     """Return p(y[t] = j) given the scores up to step t: alpha, normalised."""
-    kept = (_grid(scores, messages.previous, DROPPED) != DROPPED)[..., None]
-    beliefs = _grid(scores, messages.filtered).where(~messages.value.isnan()[:, None, None], nan)
-    return _steps(scores, log_normalize(beliefs.where(kept, -inf)).exp())
+    kept = messages.previous != DROPPED
+    mass = messages.filtered.where(kept[..., None], -inf).exp()
+    total, sound = mass.sum(-1), ~messages.value.isnan()
+    sound = sound[:, None] if scores.offsets is None else sound[scores.owners]
+    return mass / total.where(total != 0, 1).where(sound | ~kept, nan)[..., None]
 
 
 def last_beliefs(scores: Scores, messages: Messages) -> Tensor:
@@ -118,7 +141,7 @@ def last_beliefs(scores: Scores, messages: Messages) -> Tensor:
 def boundaries(scores: Scores, messages: Messages, marginals: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's ``marginals`` at its first and at its last kept step, ``(batch, tags)`` each."""
     if scores.offsets is not None:
-        rows, empty = owners(scores), marginals.new_zeros(scores.num_rows, scores.num_tags)
+        rows, empty = scores.owners, marginals.new_zeros(scores.num_rows, scores.num_tags)
         is_last = (
             torch.arange(len(rows), device=rows.device)
             == (scores.offsets[:-1] + messages.last).where(messages.last >= 0, -1)[rows]
@@ -237,14 +260,14 @@ def _moves(scores: Scores, previous: Tensor | None = None) -> Tensor:
     return moves if previous is None else moves.where((previous >= 0)[..., None, None], 0)
 
 
-def owners(scores: Scores) -> Tensor:
-    """Return the row of each packed step."""
-    assert scores.offsets is not None
-    return torch.repeat_interleave(scores.offsets.diff(), output_size=scores.steps[0])
-
-
 def _by_time(moves: Tensor, previous: Tensor) -> Sequence[Tensor]:
     return moves.unbind(1) if moves.shape[1] > 1 else [moves[:, 0]] * previous.shape[1]
+
+
+def _weigh(probabilities: Tensor, scores: Tensor) -> Tensor:
+    """Return ``probabilities * scores``, in which a score of probability 0 counts for nothing."""
+    scores = scores.where(probabilities != 0, 0)
+    return (probabilities * finite(scores)).where(scores != -inf, -inf)
 
 
 def _row_weights(messages: Messages, weights: Tensor | None) -> Tensor:

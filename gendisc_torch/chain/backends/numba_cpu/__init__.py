@@ -4,12 +4,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gendisc_torch.chain.backends.interface import Counts, Messages, Scores, underflow_floor
+from gendisc_torch.chain.backends.interface import (
+    Counts,
+    Direction,
+    Messages,
+    Scores,
+    Slopes,
+    Transfers,
+    underflow_floor,
+)
 from gendisc_torch.chain.backends.numba_cpu import decoding, smoothing
-from gendisc_torch.chain.backends.numba_cpu.chains import Chains, Lattice
+from gendisc_torch.chain.backends.numba_cpu.chains import Chains, Lattice, Tangent
 from gendisc_torch.chain.backends.numba_cpu.counting import expect_kernel
 from gendisc_torch.chain.backends.numba_cpu.scanning import scan_kernel
 from gendisc_torch.chain.backends.numba_cpu.tracing import search_kernel, trace_kernel
+from gendisc_torch.chain.backends.numba_cpu.transferring import transfer_kernel
 from gendisc_torch.kernels import cpu_threads
 from gendisc_torch.kernels.numba_jit import Array
 
@@ -18,34 +27,64 @@ _NO_MASK, _NO_TAGS, _NO_WEIGHTS = np.empty(0, bool), np.empty(0, np.int64), np.e
 
 def scan(scores: Scores, tags: Tensor | None, both: bool, maximum: bool) -> Messages:
     chains, messages = _chains(scores, tags), Messages.empty(scores, both)
-    transposed = _transposed(chains) if both else chains.transitions
-    scan_kernel(chains, transposed, _lattice(messages), maximum, cpu_threads())
+    scan_kernel(chains, _transposed(chains.transitions, both), _lattice(messages), None, maximum, cpu_threads())
     return messages
 
 
+def tangent_scan(scores: Scores, tags: Tensor | None, both: bool, direction: Direction) -> tuple[Messages, Slopes]:
+    chains, messages = _chains(scores, tags), Messages.empty(scores, both)
+    slopes = Slopes.empty(messages)
+    tangent = _tangent(direction, slopes, both)
+    scan_kernel(chains, _transposed(chains.transitions, both), _lattice(messages), tangent, False, cpu_threads())
+    return messages, slopes
+
+
+def count_chunks(scores: Scores) -> int:
+    """A whole row keeps two threads at most half busy. Its chunks keep them all busy, with ``tags`` times the work."""
+    threads = cpu_threads()
+    if scores.num_rows * (scores.num_tags + 6) > 2 * threads or scores.mean_length < 2**14:
+        return 1
+    return 8 * threads
+
+
+def transfer(scores: Scores, maximum: bool) -> Transfers:
+    transfers = Transfers.empty(scores)
+    transfer_kernel(_chains(scores, None), *(part.numpy() for part in transfers), maximum, cpu_threads())
+    return transfers
+
+
 def expect(
-    scores: Scores, messages: Messages, tags: Tensor | None, weights: Tensor | None, counts: Counts
+    scores: Scores,
+    messages: Messages,
+    tags: Tensor | None,
+    weights: Tensor | None,
+    counts: Counts,
+    tangent: tuple[Direction, Slopes] | None = None,
 ) -> tuple[Tensor, Tensor]:
     chains, marginals = _chains(scores, tags), torch.empty_like(scores.emissions)
-    table = marginals.new_empty(*scores.counts_shape(counts))
     flat, num_tags = marginals.numpy().reshape(chains.emissions.shape), chains.emissions.shape[1]
-    tables = table.numpy().reshape(-1, num_tags + 2, num_tags)
-    expect_kernel(chains, _lattice(messages), _weights(weights), flat, tables, cpu_threads())
-    return marginals, table
+    table = np.zeros(scores.counts_shape(counts), flat.dtype)
+    tables, pairs = (table[:0], table) if counts == "step" else (table, table[:0])
+    expect_kernel(
+        *(chains, _lattice(messages), tangent and _tangent(*tangent, False), _weights(weights), flat),
+        *(tables.reshape(-1, num_tags + 2, num_tags), pairs.reshape(-1, num_tags, num_tags), cpu_threads()),
+    )
+    return marginals, torch.from_numpy(table)
 
 
-def trace(scores: Scores, messages: Messages, noise: Tensor | None) -> Tensor:
-    chains, n = _chains(scores, None), 1 if noise is None else len(noise)
+def trace(scores: Scores, messages: Messages, noise: Tensor | None, ends: Tensor | None = None) -> Tensor:
+    n = len(noise) if noise is not None else 1 if ends is None else len(ends)
+    chains = _chains(scores if ends is None else scores._replace(end=ends), None)
     paths = np.empty((n, len(chains.emissions)), np.int64)
     uniforms = chains.emissions[:0] if noise is None else noise.numpy().reshape(paths.shape)
-    trace_kernel(chains, _transposed(chains), _lattice(messages), uniforms, paths, cpu_threads())
+    trace_kernel(chains, _transposed(chains.transitions), _lattice(messages), uniforms, paths, cpu_threads())
     return torch.from_numpy(paths.reshape(n, *scores.steps))
 
 
 def trace_best(scores: Scores, messages: Messages, n: int) -> tuple[Tensor, Tensor]:
     chains = _chains(scores, None)
     paths, regrets = np.empty((n, len(chains.emissions)), np.int64), np.empty((n, scores.num_rows))
-    search_kernel(chains, _transposed(chains), _lattice(messages), paths, regrets, cpu_threads())
+    search_kernel(chains, _transposed(chains.transitions), _lattice(messages), paths, regrets, cpu_threads())
     return torch.from_numpy(paths.reshape(n, *scores.steps)), torch.from_numpy(regrets)
 
 
@@ -110,5 +149,21 @@ def _lattice(messages: Messages) -> Lattice:
     return Lattice(value, lattice.reshape(len(lattice), -1, lattice.shape[-1]), shift.ravel(), previous.ravel(), last)
 
 
-def _transposed(chains: Chains) -> Array:
-    return np.ascontiguousarray(chains.transitions.swapaxes(1, 2))
+def _tangent(direction: Direction, slopes: Slopes, both: bool) -> Tangent:
+    emissions, transitions, start, end = [None if part is None else part.numpy(force=True) for part in direction]
+    value, lattice, shift = [part.numpy(force=True) for part in slopes]
+    assert emissions is not None
+    num_tags = emissions.shape[-1]
+    if transitions is None or start is None or end is None:
+        transitions, start = np.empty(0, emissions.dtype), np.zeros(num_tags, emissions.dtype)
+        end = start
+    transitions = transitions.reshape(-1, num_tags, num_tags)
+    return Tangent(
+        *(emissions.reshape(-1, num_tags), transitions, _transposed(transitions, both)),
+        *(start.reshape(-1, num_tags), end.reshape(-1, num_tags)),
+        *(value, lattice.reshape(len(lattice), -1, num_tags), shift.ravel()),
+    )
+
+
+def _transposed(transitions: Array, needed: bool = True) -> Array:
+    return np.ascontiguousarray(transitions.swapaxes(1, 2)) if needed else transitions

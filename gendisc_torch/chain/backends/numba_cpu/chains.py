@@ -11,6 +11,7 @@ from gendisc_torch.kernels.simd import (
     LANES,
     Vector,
     full,
+    load,
     load_scores,
     maximum,
     minimum,
@@ -40,6 +41,19 @@ class Lattice(NamedTuple):
     shift: Array
     previous: Array
     last: Array
+
+
+class Tangent(NamedTuple):
+    """``Direction`` and ``Slopes`` as arrays. A kernel that is given None instead is compiled without them."""
+
+    emissions: Array
+    transitions: Array  # empty if they do not change
+    transposed: Array
+    start: Array
+    end: Array
+    value: Array
+    messages: Array
+    shift: Array
 
 
 @inline
@@ -77,6 +91,19 @@ def poisoned(scores: Vector) -> Vector:
 def finite(scores: Vector) -> Vector:
     """Replace -inf by 0, so that the result can be subtracted."""
     return where(scores > -inf, scores, 0.0)
+
+
+@inline
+def times(mass: Vector, values: Vector) -> Vector:
+    """Multiply, so that where there is no mass the value counts for nothing, even if it is not finite."""
+    return where(mass == 0.0, 0.0, mass * values)
+
+
+@inline
+def fill_slope_panel(slopes: Array, panel: Array, along: Array, block: int) -> None:
+    """Fill the derivative of a sum-product panel, given the change to its transitions."""
+    for source in range(len(along)):
+        store(slopes, (source, 0), times(load(panel, (source, 0)), load_scores(along, (source, block))))
 
 
 @inline

@@ -26,9 +26,9 @@ from gendisc_torch.kernels.simd import (
 
 
 @numba.njit(inline="always")  # pasted in before typing, as a kernel function cannot return an array
-def _onward(chains: Chains, transposed: Array, row: int, later: int, tag: int) -> Array:
+def _onward(chains: Chains, transposed: Array, row: int, later: int, tag: int, end: Array) -> Array:
     """Return each tag's score for going on to ``tag`` at the time ``later``, or for ending if that is -1."""
-    return chains.end[own_row(chains.end, row)] if later < 0 else transposed[matrix_into(chains, row, later), tag]
+    return end if later < 0 else transposed[matrix_into(chains, row, later), tag]
 
 
 @inline
@@ -81,11 +81,12 @@ def _trace_row(
 ) -> None:
     path, row = divmod(task, len(lattice.value))
     offset, later, tag = chains.offsets[row], -1, 0
+    end = chains.end[task if len(chains.end) > len(lattice.value) else own_row(chains.end, row)]
     for step in range(chains.offsets[row + 1] - 1, offset - 1, -1):
         if lattice.previous[step] == DROPPED or not isfinite(lattice.value[row]):
             paths[path, step] = IGNORE
             continue
-        belief, onward = lattice.messages[0, step], _onward(chains, transposed, row, later, tag)
+        belief, onward = lattice.messages[0, step], _onward(chains, transposed, row, later, tag, end)
         tag = _draw(belief, onward, noise[path, step], mass[worker]) if len(noise) else _argmax(belief, onward)
         paths[path, step], later = tag, step - offset
 
@@ -116,14 +117,14 @@ def _search_row(
     n, num_tags = len(paths), chains.emissions.shape[1]
     offset, stop = chains.offsets[row], chains.offsets[row + 1]
     beam, ranked, ranked_links = floats[worker, 0], floats[worker, 1], integers[worker]
-    possible = isfinite(lattice.value[row])
+    possible, end = isfinite(lattice.value[row]), chains.end[own_row(chains.end, row)]
     beam[0], size, later = 0.0, 1, -1
     for step in range(stop - 1, offset - 1, -1):
         if lattice.previous[step] == DROPPED or not possible:
             continue
         belief, found = lattice.messages[0, step], 0
         for parent in range(size):
-            onward = _onward(chains, transposed, row, later, links[offset + max(later, 0), parent] % num_tags)
+            onward = _onward(chains, transposed, row, later, links[offset + max(later, 0), parent] % num_tags, end)
             peak = _peak(belief, onward)
             for tag in range(num_tags):
                 regret = beam[parent] + (peak - (belief[tag] + onward[tag]))
@@ -147,7 +148,7 @@ def _search_row(
 
 @kernel
 def trace_kernel(chains: Chains, transposed: Array, lattice: Lattice, noise: Array, paths: Array, threads: int) -> None:
-    """Fill ``paths`` with draws if there is ``noise``, and else with the best path."""
+    """Fill ``paths`` with draws if there is ``noise``, and else with the best. Each may have its own end scores."""
     width = padded_width(chains)
     workers = count_workers(threads, paths.size * (30 + width))
     mass = scratch(noise, (workers, width + LANES))

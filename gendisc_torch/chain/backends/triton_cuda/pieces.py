@@ -28,6 +28,12 @@ def poisoned(scores: Block) -> Block:
 
 
 @triton.jit
+def times(mass: Block, values: Block) -> Block:
+    """Multiply, so that where there is no mass the value counts for nothing, even if it is not finite."""
+    return tl.where(mass == 0, 0.0, mass * values)
+
+
+@triton.jit
 def nan_unless(condition: Block, values: Block) -> Block:
     return tl.where(condition, values, float("nan"))
 
@@ -57,9 +63,9 @@ def first_matrix(row: Block, first: Block, matrices_per_row: Size, num_tags: Siz
 
 @triton.jit
 def matrix_into(transitions: Pointer, time: Block, num_tags: Size, PER_STEP: tl.constexpr) -> Pointer:
-    """Return the transitions that lead into a step, given the first of its row."""
+    """Return the address or index of the transitions that lead into a step, given that of the first of its row."""
     if PER_STEP:
-        transitions += (time - 1).to(tl.int64) * num_tags * num_tags
+        transitions += tl.cast(time - 1, tl.int64) * num_tags * num_tags
     return transitions
 
 

@@ -55,6 +55,7 @@ def trace_kernel(
     previous: Pointer,
     paths: Pointer,
     noise: Pointer,
+    path_stride: Size,
     num_rows: Size,
     width: Size,
     num_tags: Size,
@@ -69,6 +70,7 @@ def trace_kernel(
     out = path * num_steps(offsets, num_rows, width) + first
     lanes = tl.arange(0, BLOCK)
     transitions += first_matrix(row, first, matrices_per_row, num_tags)
+    end += path * path_stride + row * end_stride
     possible = tl.abs(tl.load(value + row)) < INF
     later, tag = tl.full([], -1, tl.int32), tl.zeros([], tl.int32)
     belief, link = _fetch(filtered, previous, first + length - 1, possible & (length > 0), lanes, num_tags)
@@ -76,7 +78,7 @@ def trace_kernel(
         time = length - 1 - done
         ahead = _fetch(filtered, previous, first + time - 1, possible & (time > 0), lanes, num_tags)
         if link != DROPPED:
-            choices = belief + _onward(transitions, end + row * end_stride, later, tag, lanes, num_tags, PER_STEP)
+            choices = belief + _onward(transitions, end, later, tag, lanes, num_tags, PER_STEP)
             if noise is None:
                 tag = _least(choices == tl.max(choices, 0), lanes)
             else:  # the last possible tag that the cumulative distribution reaches
