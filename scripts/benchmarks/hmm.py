@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from racing import OURS, Contender, Race, Work, largest_difference, share_that_differ
+from torch import Tensor
 
 import gendisc_torch as gd
 from gendisc_torch.emissions import Categorical, Emission, Gaussian, Poisson
@@ -123,6 +124,29 @@ def pomegranate(step: str, problem: Problem) -> Contender | None:
     )
 
 
+def gendisc_afresh(problem: Problem) -> Contender:
+    """Four restarts from its own guesses, each until a step gains under 0.01, which is hmmlearn's default."""
+    kind = Poisson if problem.kind == "Poisson" else Gaussian
+    return Contender(
+        lambda: gd.HMM(kind(problem.width, problem.states)).to(problem.device).fit(problem.x, tol=0.01, seed=0),
+        lambda fitted: [fitted.fit_report.objective],
+    )
+
+
+def hmmlearn_afresh(problem: Problem) -> Contender:
+    from hmmlearn import hmm
+
+    kind, x = hmm.PoissonHMM if problem.kind == "Poisson" else hmm.GaussianHMM, problem.x[0].double().numpy(force=True)
+    make = functools.partial(kind, problem.states, n_iter=1000, implementation="scaling")
+    return Contender(
+        lambda: [make(random_state=seed).fit(x) for seed in range(4)], lambda fits: [max(fit.score(x) for fit in fits)]
+    )
+
+
+def likelier(theirs: Tensor, ours: Tensor) -> Tensor:
+    return (theirs - ours).clamp(min=0) / ours.abs()
+
+
 def races(device: str) -> Iterator[Race]:
     for kind, sizes in SIZES.items():
         for size in sizes:
@@ -143,3 +167,6 @@ def races(device: str) -> Iterator[Race]:
                     work=work if headline else None,
                     chart="Baum-Welch" if headline else None,
                 )
+            if kind in ("Gaussian", "Poisson") and size == sizes[0]:
+                entrants = {OURS: gendisc_afresh, "hmmlearn": hmmlearn_afresh}
+                yield Race(f"{kind} fit, four restarts", size, make, entrants, likelier)
