@@ -3,8 +3,9 @@
 import importlib
 from typing import Any
 
-from gendisc_torch import emissions
+from gendisc_torch import emissions, graph
 from gendisc_torch.chain import LinearChain, Packed, Span, TagConstraints, find_spans, repair_labels
+from gendisc_torch.graph import FactorGraph
 from gendisc_torch.models import (
     CRF,
     HMM,
@@ -12,6 +13,7 @@ from gendisc_torch.models import (
     BiLSTMCRF,
     CategoricalNB,
     GaussianNB,
+    GraphCRF,
     LinearCRF,
     LogisticRegression,
     MultinomialNB,
@@ -24,7 +26,9 @@ __all__ = [
     "BernoulliNB",
     "BiLSTMCRF",
     "CategoricalNB",
+    "FactorGraph",
     "GaussianNB",
+    "GraphCRF",
     "LinearCRF",
     "LinearChain",
     "LogisticRegression",
@@ -35,6 +39,7 @@ __all__ = [
     "TagConstraints",
     "emissions",
     "find_spans",
+    "graph",
     "repair_labels",
 ]
 

@@ -2,6 +2,7 @@
 
 from gendisc_torch.models.bilstm_crf import BiLSTMCRF
 from gendisc_torch.models.crf import CRF
+from gendisc_torch.models.graph_crf import GraphCRF
 from gendisc_torch.models.hmm import HMM
 from gendisc_torch.models.linear_crf import LinearCRF
 from gendisc_torch.models.logistic_regression import LogisticRegression
@@ -14,6 +15,7 @@ __all__ = [
     "BiLSTMCRF",
     "CategoricalNB",
     "GaussianNB",
+    "GraphCRF",
     "LinearCRF",
     "LogisticRegression",
     "MultinomialNB",

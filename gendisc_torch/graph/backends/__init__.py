@@ -1,0 +1,1 @@
+"""Loopy belief propagation, once for each kind of device."""

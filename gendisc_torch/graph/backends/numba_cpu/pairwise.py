@@ -1,0 +1,203 @@
+"""Belief propagation over pairs, in log space. A lane is a slot, so vectors are full at any batch size or number of states.
+
+``graph`` holds the arrays of ``Pairs``, and then the mask, which is empty if there is none.
+"""
+
+from math import inf
+
+import numpy as np
+
+from gendisc_torch.graph.backends.interface import QUEUED, UNDECIDED
+from gendisc_torch.kernels.elementary import exp, log
+from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
+from gendisc_torch.kernels.simd import (
+    LANES,
+    Vector,
+    full,
+    largest,
+    load,
+    load_scores,
+    maximum,
+    minimum,
+    store,
+    store_scores,
+    where,
+)
+
+SPAN = 512
+"""Slots or variables in one task. It is even, so a task has both slots of a factor and can update them in place."""
+
+Graph = tuple[Array, ...]
+
+
+@inline
+def _finite(scores: Vector) -> Vector:
+    return where(scores == -inf, 0.0, scores)
+
+
+@inline
+def _counts(graph: Graph, row: int, slot: int) -> bool:
+    """Return whether both variables of a slot's factor are kept."""
+    scopes, mask = graph[0], graph[5]
+    return mask.size == 0 or (mask[row, scopes[slot]] and mask[row, scopes[slot ^ 1]])
+
+
+@parallel
+def _sum_messages(task: int, _: int, graph: Graph, unary: Array, values: Array, totals: Array, going: Array) -> None:
+    (by_variable, bounds), (_, states, count) = graph[3:5], unary.shape
+    spans = -(-count // SPAN)
+    row, first = going[task // spans], task % spans * SPAN
+    for state in range(states):
+        incoming = values[row, state]
+        for variable in range(np.uint64(first), np.uint64(min(first + SPAN, count))):  # unsigned indices never wrap
+            total = unary[row, state, variable]
+            for place in range(np.uint64(bounds[variable]), np.uint64(bounds[variable + np.uint64(1)])):
+                total += incoming[np.uint32(by_variable[place])]
+            totals[row, state, variable] = total
+
+
+@inline
+def _fetch_tables(graph: Graph, row: int, first: int, count: int, table: Array, held: Array) -> None:
+    """Put each lane's scores in ``table[to, from]``, unless ``held`` says that they are there already."""
+    tables, table_of = graph[1:3]
+    own = tables[row if len(tables) > 1 else 0]
+    for lane in range(count):
+        index = np.uint32(table_of[np.uint64(first + lane) >> np.uint64(1)])
+        if held[lane] != index:
+            held[lane] = index
+            for left in range(len(table)):
+                for right in range(len(table)):
+                    table[left, right, lane] = own[right, left, index] if lane & 1 else own[left, right, index]
+
+
+@inline
+def _send(table: Array, cavities: Array, column: int, fresh: Array, by_maximum: bool) -> Vector:
+    """Set fresh[y] = logsumexp_x(table[y, x] + cavities[x]), or the maximum, and return the largest over y."""
+    top = full(fresh, -inf)
+    for to in range(len(fresh)):
+        message = full(fresh, -inf)
+        for state in range(len(fresh)):
+            message = maximum(message, load(table, (to, state, 0)) + load(cavities, (state, column)))
+        if not by_maximum:
+            peak, mass = _finite(message), full(fresh, 0.0)
+            for state in range(len(fresh)):
+                mass = mass + exp(load(table, (to, state, 0)) + load(cavities, (state, column)) - peak)
+            message = message + log(mass) + mass * 0.0  # the last term carries a NaN, which this log would lose
+        store(fresh, (to, 0), message)
+        top = maximum(top, message)
+    return top
+
+
+@parallel
+def _update(
+    task: int,
+    worker: int,
+    graph: Graph,
+    values: Array,
+    totals: Array,
+    going: Array,
+    changes: Array,
+    room: tuple[Array, ...],
+    damping: float,
+    by_maximum: bool,
+) -> None:
+    scopes, (_, states, slots), spans = graph[0], values.shape, changes.shape[1]
+    row, first = going[task // spans], task % spans * SPAN
+    count = min(SPAN, slots - first)
+    cavities, table, fresh, live, held = (
+        room[0][worker],
+        room[1][worker],
+        room[2][worker],
+        room[3][worker],
+        room[4][worker],
+    )
+    for state in range(states):
+        own, incoming = totals[row, state], values[row, state]
+        for place in range(np.uint64(count)):
+            other = (np.uint64(first) + place) ^ np.uint64(1)
+            back, total = incoming[other], own[np.uint32(scopes[other])]
+            cavities[state, place] = total if back == -inf else total - back
+    live[:count], live[count:], held[:] = 1, 0, -1
+    for place in range(0, count if graph[5].size else 0, 2):
+        live[place] = live[place + 1] = _counts(graph, row, first + place)
+
+    change = full(values, 0.0)
+    for column in range(0, count, LANES):
+        _fetch_tables(graph, row, first + column, min(LANES, count - column), table, held)
+        top, counted = _finite(_send(table, cavities, column, fresh, by_maximum)), load(live, (column,)) > 0.0
+        for state in range(states):
+            new = where(counted, load(fresh, (state, 0)) - top, 0.0)
+            old = where(counted, load_scores(values, (row, state, first + column)), 0.0)
+            moved = minimum(maximum(new - old, old - new) / (1.0 - new), 1.0)
+            change = maximum(change, where(new == old, 0.0, moved))
+            store_scores(values, (row, state, first + column), new + (_finite(old) - _finite(new)) * damping)
+    changes[row, task % spans] = largest(change)
+
+
+@kernel
+def propagate_kernel(
+    graph: Graph,
+    unary: Array,
+    values: Array,
+    totals: Array,
+    iterations: Array,
+    residual: Array,
+    damping: float,
+    max_iter: int,
+    tol: float,
+    by_maximum: bool,
+    threads: int,
+) -> None:
+    (batch, states, variables), slots = unary.shape, values.shape[2]
+    changes, going, count = np.zeros((batch, -(-slots // SPAN)), unary.dtype), np.arange(batch), batch
+    threads = count_workers(threads, values.size * (states + 4))
+    room = (
+        scratch(unary, (threads, states, SPAN)),
+        scratch(unary, (threads, states, states, LANES)),
+        scratch(unary, (threads, states, LANES)),
+        scratch(unary, (threads, SPAN)),
+        np.zeros((threads, LANES), np.int64),
+    )
+    for iteration in range(max_iter + 1):
+        if iteration > 0:
+            arguments = (graph, values, totals, going, changes, room, damping, by_maximum)
+            _update(count * changes.shape[1], threads, arguments)
+        _sum_messages(count * -(-variables // SPAN), threads, (graph, unary, values, totals, going))
+        left = 0
+        for row in going[:count]:
+            iterations[row], residual[row] = iteration, 0
+            for change in changes[row]:
+                residual[row] = max(residual[row], change)
+            if iteration == 0 or residual[row] >= tol:
+                going[left], left = row, left + 1
+        count = left
+        if count == 0:
+            break
+
+
+@kernel
+def settle_kernel(graph: Graph, values: Array, totals: Array, labels: Array, slack: float) -> None:
+    (scopes, tables, table_of, by_variable, bounds, _), (batch, states, variables) = graph, totals.shape
+    stack, scores = np.empty(variables, np.int64), np.empty(states, totals.dtype)
+    for row in range(batch):
+        own = tables[row if len(tables) > 1 else 0]
+        for root in range(variables - 1, -1, -1):
+            stack[0], depth = root, int(labels[row, root] == UNDECIDED)
+            while depth > 0:
+                depth -= 1
+                variable = stack[depth]
+                for state in range(states):
+                    scores[state] = totals[row, state, variable]
+                for slot in by_variable[bounds[variable] : bounds[variable + 1]]:
+                    other, index = scopes[slot ^ 1], table_of[slot >> 1]
+                    label = labels[row, other] if _counts(graph, row, slot) else QUEUED
+                    if label == UNDECIDED:
+                        labels[row, other], stack[depth], depth = QUEUED, other, depth + 1
+                    for state in range(states if label >= 0 else 0):
+                        if scores[state] != -inf:
+                            score = own[label, state, index] if slot & 1 else own[state, label, index]
+                            scores[state] += score - values[row, state, slot]
+                best, labels[row, variable] = scores.max(), 0
+                for state in range(states - 1, -1, -1):
+                    if scores[state] >= best - slack:
+                        labels[row, variable] = state

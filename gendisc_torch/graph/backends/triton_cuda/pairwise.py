@@ -1,0 +1,236 @@
+"""Belief propagation over pairs, in log space. A tile is states by slots, and its lanes lie along the slots.
+
+All iterations are one launch. A team of programs shares an example, and meets twice in each iteration. Totals are
+gathered and no sum is atomic, so a second run gives the same bits.
+"""
+
+import triton
+import triton.language as tl
+
+from gendisc_torch.graph.backends import interface
+from gendisc_torch.kernels.triton_jit import Block, Pointer, Size, kernel
+
+UNDECIDED, QUEUED = tl.constexpr(interface.UNDECIDED), tl.constexpr(interface.QUEUED)
+IMPOSSIBLE = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def _finite(scores: Block) -> Block:
+    return tl.where(scores == IMPOSSIBLE, 0.0, scores)
+
+
+@triton.jit
+def _meet(arrivals: Pointer, meeting: Block) -> None:
+    """Wait until the whole team has come to its ``meeting``-th meeting. All that it wrote can then be read."""
+    tl.debug_barrier()
+    if tl.num_programs(1) > 1:
+        arrived = tl.atomic_add(arrivals, 1, sem="acq_rel") + 1
+        while arrived < meeting * tl.num_programs(1):
+            arrived = tl.atomic_add(arrivals, 0, sem="acquire")
+        tl.debug_barrier()
+
+
+@triton.jit
+def _sum_messages(
+    unary: Pointer,
+    values: Pointer,
+    totals: Pointer,
+    by_variable: Pointer,
+    bounds: Pointer,
+    num_states: Size,
+    num_variables: Size,
+    num_slots: Size,
+    STATES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    states = tl.arange(0, STATES)[:, None]
+    for first in range(tl.program_id(1) * BLOCK, num_variables, tl.num_programs(1) * BLOCK):
+        variables = first + tl.arange(0, BLOCK)[None, :]
+        begin = tl.load(bounds + variables, variables < num_variables, 0)
+        degree = tl.load(bounds + variables + 1, variables < num_variables, 0) - begin
+        inside = (states < num_states) & (variables < num_variables)
+        total = tl.load(unary + states * num_variables + variables, inside, 0.0)
+        for done in range(0, tl.max(degree), 4):
+            for step in tl.static_range(4):  # so that several loads are in flight
+                slots = tl.load(by_variable + begin + done + step, done + step < degree, 0)
+                total += tl.load(values + states * num_slots + slots, inside & (done + step < degree), 0.0)
+        tl.store(totals + states * num_variables + variables, total, inside)
+
+
+@triton.jit
+def _update(
+    values: Pointer,
+    totals: Pointer,
+    scopes: Pointer,
+    tables: Pointer,
+    table_of: Pointer,
+    mask: Pointer,
+    mask_offset: Block,
+    num_states: Size,
+    num_variables: Size,
+    num_slots: Size,
+    num_tables: Size,
+    damping: Block,
+    MAXIMUM: tl.constexpr,
+    STATES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> Block:
+    """Set message[y] = logsumexp_x(table[y, x] + the other slot's cavity[x]), and return the largest change."""
+    states = tl.arange(0, STATES)[:, None]
+    change = tl.zeros([BLOCK], values.dtype.element_ty)
+    for first in range(tl.program_id(1) * BLOCK, num_slots, tl.num_programs(1) * BLOCK):
+        slots = first + tl.arange(0, BLOCK)[None, :]
+        live = slots < num_slots
+        senders, index = tl.load(scopes + (slots ^ 1), live, 0), tl.load(table_of + (slots >> 1), live, 0)
+        if mask is not None:
+            receivers = tl.load(scopes + slots, live, 0)
+            live &= (tl.load(mask + mask_offset + senders) != 0) & (tl.load(mask + mask_offset + receivers) != 0)
+        inside = (states < num_states) & live
+        old = tl.load(values + states * num_slots + slots, inside, IMPOSSIBLE)
+        back = tl.load(values + states * num_slots + (slots ^ 1), inside, 0.0)
+        cavity = tl.load(totals + states * num_variables + senders, inside, IMPOSSIBLE) - _finite(back)
+
+        second = (slots & 1) == 1
+        entries = index + states * tl.where(second, num_states * num_tables, num_tables)
+        stride = tl.where(second, num_tables, num_states * num_tables)
+        new = tl.full([STATES, BLOCK], IMPOSSIBLE, old.dtype)
+        for to in range(num_states):
+            joint = cavity + tl.load(tables + entries + to * stride, inside, 0.0)
+            message = tl.max(joint, 0)[None, :]
+            if not MAXIMUM:
+                message += tl.log(tl.sum(tl.exp(joint - _finite(message)), 0))[None, :]
+            new = tl.where(states == to, message, new)
+        new -= _finite(tl.max(new, 0))[None, :]
+
+        moved = tl.abs(new - old) / (1 - new)
+        change = tl.maximum(change, tl.max(tl.where(new == old, 0.0, tl.where(moved < 1, moved, 1.0)), 0))
+        tl.debug_barrier()  # another thread reads this slot as its `back`
+        tl.store(values + states * num_slots + slots, new + damping * (_finite(old) - _finite(new)), inside)
+    return tl.max(change, 0)
+
+
+@kernel
+def propagate_kernel(
+    unary: Pointer,
+    scopes: Pointer,
+    tables: Pointer,
+    table_of: Pointer,
+    by_variable: Pointer,
+    bounds: Pointer,
+    mask: Pointer,
+    values: Pointer,
+    totals: Pointer,
+    iterations: Pointer,
+    residuals: Pointer,
+    arrivals: Pointer,
+    changes: Pointer,
+    num_rows: Size,
+    num_states: Size,
+    num_variables: Size,
+    num_slots: Size,
+    table_rows: Size,
+    num_tables: Size,
+    damping: tl.float32,
+    max_iter: Size,
+    tol: tl.float32,
+    MAXIMUM: tl.constexpr,
+    STATES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    MEMBERS: tl.constexpr,
+) -> None:
+    members, team = tl.arange(0, MEMBERS), tl.num_programs(1)
+    for example in range(tl.program_id(0), num_rows, tl.num_programs(0)):
+        row = tl.cast(example, tl.int64)
+        own_unary, own_totals = unary + row * num_states * num_variables, totals + row * num_states * num_variables
+        own_values = values + row * num_states * num_slots
+        own_tables = tables + row % table_rows * num_states * num_states * num_tables
+        iteration, residual, going = tl.zeros([], tl.int64), tl.full([], float("inf"), unary.dtype.element_ty), True
+        while going:
+            _sum_messages(
+                own_unary,
+                own_values,
+                own_totals,
+                by_variable,
+                bounds,
+                num_states,
+                num_variables,
+                num_slots,
+                STATES,
+                BLOCK,
+            )
+            going = (iteration < max_iter) & (residual >= tol)
+            if going:
+                _meet(arrivals + row, 2 * iteration + 1)
+                change = _update(
+                    own_values, own_totals, scopes, own_tables, table_of, mask, row * num_variables,
+                    num_states, num_variables, num_slots, num_tables, damping, MAXIMUM, STATES, BLOCK,
+                )  # fmt: skip
+                tl.store(changes + row * team + tl.program_id(1), change)
+                _meet(arrivals + row, 2 * iteration + 2)
+                residual = tl.max(tl.load(changes + row * team + members, members < team, 0.0), 0)
+                iteration += 1
+        tl.store(iterations + row, iteration)
+        tl.store(residuals + row, residual)
+
+
+@kernel
+def settle_kernel(
+    totals: Pointer,
+    values: Pointer,
+    scopes: Pointer,
+    tables: Pointer,
+    table_of: Pointer,
+    by_variable: Pointer,
+    bounds: Pointer,
+    mask: Pointer,
+    labels: Pointer,
+    stacks: Pointer,
+    num_states: Size,
+    num_variables: Size,
+    num_slots: Size,
+    table_rows: Size,
+    num_tables: Size,
+    slack: tl.float32,
+    STATES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program walks an example's tied variables. It looks for the next root a block at a time."""
+    row, states = tl.program_id(0).to(tl.int64), tl.arange(0, STATES)
+    real = states < num_states
+    totals += (row * num_states + states) * num_variables
+    values += (row * num_states + states) * num_slots
+    tables += row % table_rows * num_states * num_states * num_tables
+    labels += row * num_variables
+    stacks += row * num_variables
+    stop = num_variables
+    while stop > 0:
+        places = stop - BLOCK + tl.arange(0, BLOCK)
+        root = tl.max(tl.where(tl.load(labels + places, places >= 0, 0) == UNDECIDED, places, -1), 0)
+        stop, depth = tl.where(root < 0, stop - BLOCK, root), (root >= 0).to(tl.int32)
+        tl.store(stacks, root)
+        tl.debug_barrier()
+        while depth > 0:
+            depth -= 1
+            variable = tl.load(stacks + depth)
+            scores = tl.load(totals + variable, real, IMPOSSIBLE)
+            for place in range(tl.load(bounds + variable), tl.load(bounds + variable + 1)):
+                slot = tl.load(by_variable + place)
+                other = tl.load(scopes + (slot ^ 1))
+                label = tl.load(labels + other)
+                if mask is not None:
+                    label = tl.where(tl.load(mask + row * num_variables + other) != 0, label, QUEUED)
+                tl.debug_barrier()
+                if label == UNDECIDED:
+                    tl.store(labels + other, QUEUED)
+                    tl.store(stacks + depth, other)
+                    depth += 1
+                elif label >= 0:
+                    entries = tl.where((slot & 1) == 1, label * num_states + states, states * num_states + label)
+                    score = tl.load(tables + entries * num_tables + tl.load(table_of + (slot >> 1)), real, 0.0)
+                    scores += score - _finite(tl.load(values + slot, real, 0.0))
+                tl.debug_barrier()
+            tl.store(
+                labels + variable,
+                tl.min(tl.where(scores >= tl.max(scores, 0) - slack, states, num_states), 0) % num_states,
+            )
+            tl.debug_barrier()

@@ -1,0 +1,158 @@
+"""Variable elimination as differentiable operators, which look up their plan and check its size."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gendisc_torch.chain.logspace import widen
+from gendisc_torch.graph import elimination
+from gendisc_torch.graph.inputs import Graph
+from gendisc_torch.graph.ordering import Step, make_plan
+from gendisc_torch.kernels.registration import Gradients, Operator, is_traced, needs_grad, needs_plain_torch
+
+
+class Structure(NamedTuple):
+    """What the plan depends on, and the limit that it must keep."""
+
+    scopes: Tensor  # on the CPU, flat and end to end
+    arities: Sequence[int]
+    counts: Sequence[int]
+    variables: int
+    states: int
+    memory_limit: int
+
+    def plan(self, batch: int) -> tuple[elimination.Shapes, Sequence[Step]]:
+        with torch._C._DisableFuncTorch():
+            content = torch.func.debug_unwrap(self.scopes).numpy().tobytes()
+        steps, width, entries = make_plan(content, tuple(self.arities), tuple(self.counts), self.variables, self.states)
+        if steps is None or 8 * batch * entries > self.memory_limit:
+            largest, total = (_size(8 * batch * own) for own in (self.states**width, entries))
+            raise ValueError(
+                f"exact inference on this graph needs a table of {'at least ' * (steps is None)}{batch} x "
+                f"{self.states}^{width} entries ({largest}; {total} for all tables), but memory_limit is "
+                f'{_size(self.memory_limit)}: pass method="loopy", or use a smaller batch or a higher limit'
+            )
+        groups = [(count, *[self.states] * arity) for count, arity in zip(self.counts, self.arities, strict=True)]
+        return [(self.variables, self.states), *groups], steps
+
+
+def _size(size: int) -> str:
+    power = min(3, max(size, 1).bit_length() // 10)
+    return f"{size / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def _flatten(graph: Graph, memory_limit: int) -> tuple[Tensor, Structure]:
+    """Return the scores as ``elimination`` takes them, having refused a graph that is too large."""
+    batch, variables, states = graph.unary.shape
+    scopes = [own if own.is_cpu else _on_host(own) for own, _ in graph.factors]
+    joined = torch.cat([torch.zeros(0, dtype=torch.long, device="cpu"), *(own.flatten() for own in scopes)])
+    arities, counts = [own.shape[1] for own in scopes], [own.shape[0] for own in scopes]
+    structure = Structure(joined, arities, counts, variables, states, memory_limit)
+    if not is_traced(graph.unary):
+        structure.plan(batch)
+    tables = [graph.kept_unary().flatten(1)]
+    for own, scores in graph.factors:
+        flat = scores.flatten(2).expand(batch, own.shape[0], -1)
+        tables.append((flat if graph.mask is None else flat.where(graph.counted(own)[..., None], 0)).flatten(1))
+    return widen(torch.cat(tables, 1)), structure
+
+
+def infer(graph: Graph, memory_limit: int, marginals: bool) -> tuple[Tensor, list[Tensor]]:
+    """Return the log partition and, if asked for, the marginals of the variables and of each group's factors."""
+    scores, structure = _flatten(graph, memory_limit)
+    if needs_plain_torch():
+        value, found = _run_sum_out(scores, *structure, marginals)
+    else:
+        value, found = _sum_out(scores, *structure, marginals or needs_grad(scores))
+    if not marginals:
+        return value, []
+    shapes = [graph.unary.shape[1:], *((own.shape[0], *table.shape[2:]) for own, table in graph.factors)]
+    parts = found.split([math.prod(shape) for shape in shapes], 1)
+    return value, [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def trace(graph: Graph, memory_limit: int, noise: Tensor | None) -> Tensor:
+    """Return the best labels, or draws; see ``elimination.trace``."""
+    scores, structure = _flatten(graph, memory_limit)
+    run = _trace.registered if needs_plain_torch() else _trace  # the dispatcher takes off a transform's wrappers
+    return cast(Tensor, run(scores.detach(), *structure, noise))
+
+
+_COPIES = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+
+def _copy_to_host(scopes: Tensor) -> Tensor:
+    """Read scopes from a GPU once, and again only when they have changed. The copy lives as long as they do."""
+    if scopes.is_inference():  # it has no version
+        return scopes.cpu().contiguous()
+    owner = scopes if scopes._base is None else scopes._base
+    views = _COPIES.setdefault(owner, {})
+    key = (scopes.data_ptr(), scopes.shape, scopes.stride(), scopes._version)
+    if (known := views.get(key)) is None:
+        if len(views) >= 16:
+            views.clear()
+        known = views[key] = scopes.cpu().contiguous(), scopes.clone()
+    # Writing through `.data`, or from another library, leaves the version as it was.
+    torch._assert_async((scopes == known[1]).all(), "the scopes changed unseen by torch: pass a new tensor")
+    return cast(Tensor, known[0].clone())
+
+
+# An operator's arguments are flat: the scores, the six parts of the structure, and its own.
+
+
+def _run_sum_out(scores: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
+    return elimination.sum_out(scores, *Structure(*flat[:6]).plan(len(scores)), flat[6])
+
+
+def _run_curvature(scores: Tensor, *flat: Any) -> Tensor:
+    """Take a gradient in the marginals back to the scores."""
+    found: Tensor = torch.func.vjp(lambda own: _run_sum_out(own, *flat[:6], True)[1], scores)[1](flat[6])[0]
+    return found.contiguous()
+
+
+def _sum_out_backward(flat: Sequence[Any], outputs: Sequence[Tensor], gradients: Gradients, _: Any) -> Gradients:
+    of_value, of_marginals = gradients
+    found = 0 if of_value is None else of_value[:, None] * outputs[1]
+    if of_marginals is not None:
+        found = found + (_curvature.run if torch.is_grad_enabled() else _curvature)(*flat[:7], of_marginals)
+    return [cast(Tensor, found)]
+
+
+def _fake_trace(scores: Tensor, *flat: Any) -> Tensor:
+    draws = 1 if flat[6] is None else flat[6].shape[2]
+    return scores.new_empty(draws, scores.shape[0], Structure(*flat[:6]).variables, dtype=torch.long)
+
+
+_GRAPH = (
+    "Tensor scores, Tensor scopes, SymInt[] arities, SymInt[] counts, SymInt variables, SymInt states, SymInt limit"
+)
+
+_on_host = Operator(
+    "scopes_on_host(Tensor scopes) -> Tensor",
+    run=_copy_to_host,
+    fake=lambda scopes: scopes.new_empty(scopes.shape, device="cpu"),
+)
+_sum_out = Operator(
+    f"sum_out({_GRAPH}, bool marginals) -> (Tensor, Tensor)",
+    run=_run_sum_out,
+    fake=lambda scores, *flat: (
+        scores.new_empty(scores.shape[0]),
+        scores.new_empty(scores.shape[0], scores.shape[1] if flat[6] else 0),
+    ),
+    backward=_sum_out_backward,
+    keep_outputs=True,
+)
+_curvature = Operator(
+    f"sum_out_curvature({_GRAPH}, Tensor gradient) -> Tensor",
+    run=_run_curvature,
+    fake=lambda scores, *_: scores.new_empty(scores.shape),
+)
+_trace = Operator(
+    f"eliminate_and_trace({_GRAPH}, Tensor? noise) -> Tensor",
+    run=lambda scores, *flat: elimination.trace(scores, *Structure(*flat[:6]).plan(len(scores)), flat[6]),
+    fake=_fake_trace,
+)
