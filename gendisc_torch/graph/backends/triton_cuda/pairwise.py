@@ -20,6 +20,15 @@ def _finite(scores: Block) -> Block:
 
 
 @triton.jit
+def _gather(base: Pointer, offsets: Block, inside: Block, other: Block) -> Block:
+    """Load a tile. Triton lays lanes along the axis that it takes for contiguous, which must not be the states'.
+
+    The hint cannot widen a load, since no pointer is known to be aligned.
+    """
+    return tl.load(tl.max_contiguous(base + offsets, [1, 2]), inside, other)
+
+
+@triton.jit
 def _meet(arrivals: Pointer, meeting: Block) -> None:
     """Wait until the whole team has come to its ``meeting``-th meeting. All that it wrote can then be read."""
     tl.debug_barrier()
@@ -53,7 +62,7 @@ def _sum_messages(
         for done in range(0, tl.max(degree), 4):
             for step in tl.static_range(4):  # so that several loads are in flight
                 slots = tl.load(by_variable + begin + done + step, done + step < degree, 0)
-                total += tl.load(values + states * num_slots + slots, inside & (done + step < degree), 0.0)
+                total += _gather(values, states * num_slots + slots, inside & (done + step < degree), 0.0)
         tl.store(totals + states * num_variables + variables, total, inside)
 
 
@@ -87,15 +96,15 @@ def _update(
             live &= (tl.load(mask + mask_offset + senders) != 0) & (tl.load(mask + mask_offset + receivers) != 0)
         inside = (states < num_states) & live
         old = tl.load(values + states * num_slots + slots, inside, IMPOSSIBLE)
-        back = tl.load(values + states * num_slots + (slots ^ 1), inside, 0.0)
-        cavity = tl.load(totals + states * num_variables + senders, inside, IMPOSSIBLE) - _finite(back)
+        back = _gather(values, states * num_slots + (slots ^ 1), inside, 0.0)
+        cavity = _gather(totals, states * num_variables + senders, inside, IMPOSSIBLE) - _finite(back)
 
         second = (slots & 1) == 1
         entries = index + states * tl.where(second, num_states * num_tables, num_tables)
         stride = tl.where(second, num_tables, num_states * num_tables)
         new = tl.full([STATES, BLOCK], IMPOSSIBLE, old.dtype)
         for to in range(num_states):
-            joint = cavity + tl.load(tables + entries + to * stride, inside, 0.0)
+            joint = cavity + _gather(tables, entries + to * stride, inside, 0.0)
             message = tl.max(joint, 0)[None, :]
             if not MAXIMUM:
                 message += tl.log(tl.sum(tl.exp(joint - _finite(message)), 0))[None, :]
