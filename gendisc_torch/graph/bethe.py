@@ -6,7 +6,7 @@ At a fixed point this is stationary in the messages, so its gradient in the scor
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import inf
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gendisc_torch.chain.logspace import finite, logsumexp, widen
 from gendisc_torch.graph.backends.interface import Group, Problem
-from gendisc_torch.graph.backends.reference import cavities, kept_scores
+from gendisc_torch.graph.backends.reference.propagation import cavities, kept_scores
 
 
 def possible(totals: Tensor) -> Tensor:
@@ -51,14 +51,38 @@ def log_partition(problem: Problem, values: Tensor, totals: Tensor) -> Tensor:
 
 def expected_counts(problem: Problem, values: Tensor, totals: Tensor, weights: Tensor) -> Tensor:
     """Return the gradient of ``weights @ log_partition`` in ``problem.scores``."""
-    counts = []
+    return _collect(problem, lambda part: factor_beliefs(problem, part, values, totals, weights))
+
+
+def pull_to_scores(problem: Problem, values: Tensor, totals: Tensor, gradient: Tensor) -> Tensor:
+    """Take a gradient in the messages, which sums to 0 over the states, back through one update to the scores."""
+
+    def pull(part: Group) -> Tensor:
+        scores, incoming = kept_scores(part, problem.mask), cavities(part, values, totals)
+        own, found = gradient[..., part.slots].unflatten(2, part.scopes.shape), gradient.new_zeros(())
+        if problem.mask is not None:
+            own = own * problem.mask[:, part.scopes].all(2)[:, None, :, None]
+        for place, cavity in enumerate(incoming):
+            joint = sum(
+                incoming[:place] + incoming[place + 1 :], scores.unsqueeze(0)
+            )  # a new axis to reduce, if no other
+            others = [0, *(axis + 2 for axis in range(len(incoming)) if axis != place)]
+            mass = (joint - finite(joint.amax(others, keepdim=True))).exp()
+            found = found + mass[0] * (
+                own[..., place].reshape(cavity.shape) / mass.sum(others, keepdim=True)[0].clamp(min=0.5)
+            )
+        return found
+
+    return _collect(problem, pull)
+
+
+def _collect(problem: Problem, tables: Callable[[Group], Tensor]) -> Tensor:
+    """Sum what ``tables`` gives for each example and factor over those that share scores."""
+    flat = [problem.scores[:0]]
     for group in problem.groups():
-        found = [
-            factor_beliefs(problem, part, values, totals, weights).sum_to_size(part.scores.shape)
-            for part in _parts(group, totals)
-        ]
-        counts.append(torch.cat(found, -1).sum_to_size(group.scores.shape).flatten())
-    return torch.cat([problem.scores[:0], *counts])
+        found = [tables(part).sum_to_size(part.scores.shape) for part in _parts(group, problem.unary)]
+        flat.append(torch.cat(found, -1).sum_to_size(group.scores.shape).flatten())
+    return torch.cat(flat)
 
 
 def _joint(problem: Problem, group: Group, values: Tensor, totals: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gendisc_torch.chain.logspace import widen
-from gendisc_torch.graph import elimination
+from gendisc_torch.graph import backends
+from gendisc_torch.graph.backends.interface import Backend
 from gendisc_torch.graph.inputs import Graph
-from gendisc_torch.graph.ordering import Step, make_plan
+from gendisc_torch.graph.ordering import Plan, make_plan
 from gendisc_torch.kernels.registration import Gradients, Operator, is_traced, needs_grad, needs_plain_torch
 
 
@@ -24,20 +25,24 @@ class Structure(NamedTuple):
     variables: int
     states: int
     memory_limit: int
+    backend: str
 
-    def plan(self, batch: int) -> tuple[elimination.Shapes, Sequence[Step]]:
+    def plan(self, batch: int) -> Plan:
         with torch._C._DisableFuncTorch():
             content = torch.func.debug_unwrap(self.scopes).numpy().tobytes()
-        steps, width, entries = make_plan(content, tuple(self.arities), tuple(self.counts), self.variables, self.states)
-        if steps is None or 8 * batch * entries > self.memory_limit:
-            largest, total = (_size(8 * batch * own) for own in (self.states**width, entries))
+        plan = make_plan(content, tuple(self.arities), tuple(self.counts), self.variables, self.states)
+        if plan.steps is None or 8 * batch * plan.entries > self.memory_limit:
+            largest, total = (_size(8 * batch * own) for own in (self.states**plan.width, plan.entries))
             raise ValueError(
-                f"exact inference on this graph needs a table of {'at least ' * (steps is None)}{batch} x "
-                f"{self.states}^{width} entries ({largest}; {total} for all tables), but memory_limit is "
+                f"exact inference on this graph needs a table of {'at least ' * (plan.steps is None)}{batch} x "
+                f"{self.states}^{plan.width} entries ({largest}; {total} for all tables), but memory_limit is "
                 f'{_size(self.memory_limit)}: pass method="loopy", or use a smaller batch or a higher limit'
             )
-        groups = [(count, *[self.states] * arity) for count, arity in zip(self.counts, self.arities, strict=True)]
-        return [(self.variables, self.states), *groups], steps
+        return plan
+
+    def load(self, batch: int) -> tuple[Backend, Plan]:
+        plan = self.plan(batch)
+        return backends.load(self.backend if batch and plan.suits_kernels else "reference"), plan
 
 
 def _size(size: int) -> str:
@@ -45,13 +50,13 @@ def _size(size: int) -> str:
     return f"{size / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"
 
 
-def _flatten(graph: Graph, memory_limit: int) -> tuple[Tensor, Structure]:
-    """Return the scores as ``elimination`` takes them, having refused a graph that is too large."""
+def _flatten(graph: Graph, memory_limit: int, backend: str) -> tuple[Tensor, Structure]:
+    """Return the scores as a backend takes them, having refused a graph that is too large."""
     batch, variables, states = graph.unary.shape
     scopes = [own if own.is_cpu else _on_host(own) for own, _ in graph.factors]
     joined = torch.cat([torch.zeros(0, dtype=torch.long, device="cpu"), *(own.flatten() for own in scopes)])
     arities, counts = [own.shape[1] for own in scopes], [own.shape[0] for own in scopes]
-    structure = Structure(joined, arities, counts, variables, states, memory_limit)
+    structure = Structure(joined, arities, counts, variables, states, memory_limit, backend)
     if not is_traced(graph.unary):
         structure.plan(batch)
     tables = [graph.kept_unary().flatten(1)]
@@ -61,11 +66,11 @@ def _flatten(graph: Graph, memory_limit: int) -> tuple[Tensor, Structure]:
     return widen(torch.cat(tables, 1)), structure
 
 
-def infer(graph: Graph, memory_limit: int, marginals: bool) -> tuple[Tensor, list[Tensor]]:
+def infer(graph: Graph, memory_limit: int, backend: str, marginals: bool) -> tuple[Tensor, list[Tensor]]:
     """Return the log partition and, if asked for, the marginals of the variables and of each group's factors."""
-    scores, structure = _flatten(graph, memory_limit)
+    scores, structure = _flatten(graph, memory_limit, backend)
     if needs_plain_torch():
-        value, found = _run_sum_out(scores, *structure, marginals)
+        value, found = _run_sum_out(scores, *structure[:6], "reference", marginals)
     else:
         value, found = _sum_out(scores, *structure, marginals or needs_grad(scores))
     if not marginals:
@@ -75,9 +80,9 @@ def infer(graph: Graph, memory_limit: int, marginals: bool) -> tuple[Tensor, lis
     return value, [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def trace(graph: Graph, memory_limit: int, noise: Tensor | None) -> Tensor:
-    """Return the best labels, or draws; see ``elimination.trace``."""
-    scores, structure = _flatten(graph, memory_limit)
+def trace(graph: Graph, memory_limit: int, backend: str, noise: Tensor | None) -> Tensor:
+    """Return the best labels, or draws; see ``Backend.trace``."""
+    scores, structure = _flatten(graph, memory_limit, backend)
     run = _trace.registered if needs_plain_torch() else _trace  # the dispatcher takes off a transform's wrappers
     return cast(Tensor, run(scores.detach(), *structure, noise))
 
@@ -101,16 +106,24 @@ def _copy_to_host(scopes: Tensor) -> Tensor:
     return cast(Tensor, known[0].clone())
 
 
-# An operator's arguments are flat: the scores, the six parts of the structure, and its own.
+# An operator's arguments are flat: the scores, the seven parts of the structure, and its own.
 
 
 def _run_sum_out(scores: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
-    return elimination.sum_out(scores, *Structure(*flat[:6]).plan(len(scores)), flat[6])
+    backend, plan = Structure(*flat[:7]).load(len(scores))
+    return backend.sum_out(scores, plan, flat[7])
+
+
+def _run_trace(scores: Tensor, *flat: Any) -> Tensor:
+    backend, plan = Structure(*flat[:7]).load(len(scores))
+    return backend.trace(scores, plan, flat[7])
 
 
 def _run_curvature(scores: Tensor, *flat: Any) -> Tensor:
     """Take a gradient in the marginals back to the scores."""
-    found: Tensor = torch.func.vjp(lambda own: _run_sum_out(own, *flat[:6], True)[1], scores)[1](flat[6])[0]
+    found: Tensor = torch.func.vjp(lambda own: _run_sum_out(own, *flat[:6], "reference", True)[1], scores)[1](flat[7])[
+        0
+    ]
     return found.contiguous()
 
 
@@ -118,17 +131,18 @@ def _sum_out_backward(flat: Sequence[Any], outputs: Sequence[Tensor], gradients:
     of_value, of_marginals = gradients
     found = 0 if of_value is None else of_value[:, None] * outputs[1]
     if of_marginals is not None:
-        found = found + (_curvature.run if torch.is_grad_enabled() else _curvature)(*flat[:7], of_marginals)
+        found = found + (_curvature.run if torch.is_grad_enabled() else _curvature)(*flat[:8], of_marginals)
     return [cast(Tensor, found)]
 
 
 def _fake_trace(scores: Tensor, *flat: Any) -> Tensor:
-    draws = 1 if flat[6] is None else flat[6].shape[2]
-    return scores.new_empty(draws, scores.shape[0], Structure(*flat[:6]).variables, dtype=torch.long)
+    draws = 1 if flat[7] is None else flat[7].shape[0]
+    return scores.new_empty(draws, scores.shape[0], Structure(*flat[:7]).variables, dtype=torch.long)
 
 
 _GRAPH = (
-    "Tensor scores, Tensor scopes, SymInt[] arities, SymInt[] counts, SymInt variables, SymInt states, SymInt limit"
+    "Tensor scores, Tensor scopes, SymInt[] arities, SymInt[] counts, SymInt variables, SymInt states, SymInt limit, "
+    "str backend"
 )
 
 _on_host = Operator(
@@ -141,7 +155,7 @@ _sum_out = Operator(
     run=_run_sum_out,
     fake=lambda scores, *flat: (
         scores.new_empty(scores.shape[0]),
-        scores.new_empty(scores.shape[0], scores.shape[1] if flat[6] else 0),
+        scores.new_empty(scores.shape[0], scores.shape[1] if flat[7] else 0),
     ),
     backward=_sum_out_backward,
     keep_outputs=True,
@@ -153,6 +167,6 @@ _curvature = Operator(
 )
 _trace = Operator(
     f"eliminate_and_trace({_GRAPH}, Tensor? noise) -> Tensor",
-    run=lambda scores, *flat: elimination.trace(scores, *Structure(*flat[:6]).plan(len(scores)), flat[6]),
+    run=_run_trace,
     fake=_fake_trace,
 )

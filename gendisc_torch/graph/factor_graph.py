@@ -1,6 +1,7 @@
 """The distribution over the labels of any factor graph."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import inf
 from typing import Any, Literal, NamedTuple, Self
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from gendisc_torch.chain.linear_chain import Reduction
-from gendisc_torch.chain.logspace import finite, log_ratio
+from gendisc_torch.chain.logspace import finite, log_ratio, widen
 from gendisc_torch.checks import IGNORE, require_shape
 from gendisc_torch.graph import bethe, exact, loopy, scoring
 from gendisc_torch.graph.backends.interface import Messages, Problem, Schedule
@@ -49,6 +50,7 @@ class Settings(NamedTuple):
         return self
 
 
+@dataclass(init=False, repr=False, eq=False)  # DDP looks for an output's tensors in dataclasses, and not in pytrees
 class FactorGraph:
     """A batch of distributions over the labels of a graph's variables, given by scores in natural logs.
 
@@ -60,7 +62,8 @@ class FactorGraph:
     Args:
         unary: ``(batch, variables, states)``.
         factors: Pairs of ``(scopes, scores)``. The scopes are ``(factors, arity)`` numbers of variables. The scores
-            are ``(states,) * arity``, shared by those factors, or have a leading ``(factors,)`` or ``(batch, factors)``.
+            are ``(states,) * arity``, shared by those factors, or have a leading ``(factors,)`` or
+            ``(batch or 1, factors or 1)``.
         method: "exact", by variable elimination, or "loopy", by belief propagation, which is exact only on trees.
         mask: ``(batch, variables)`` of 0 and 1, in any dtype and pattern.
         lengths: ``(batch,)``, instead of ``mask``.
@@ -68,7 +71,7 @@ class FactorGraph:
         max_iter: The most iterations.
         tol: An example stops once its residual is below this: by default 1e-5, or 1e-9 in float64.
         memory_limit: The bytes that the tables of exact inference may take.
-        backend: For propagation: "reference", "numba" or "triton". By default the device decides.
+        backend: "reference", "numba" or "triton". By default the device decides.
 
     >>> graph = FactorGraph(torch.tensor([[[0.0, -inf], [0, 0]]]), [([[0, 1]], torch.eye(2))])
     >>> graph.marginals()
@@ -77,6 +80,16 @@ class FactorGraph:
     >>> graph.map()
     (tensor([[0, 0]]), tensor([1.]))
     """
+
+    unary: Tensor
+    factors: list[tuple[Tensor, Tensor]]
+    mask: Tensor | None
+    method: Method
+    damping: float
+    max_iter: int
+    tol: float | None
+    memory_limit: int
+    backend: BackendName | None
 
     def __init__(
         self,
@@ -92,9 +105,10 @@ class FactorGraph:
         memory_limit: int = 2**31,
         backend: BackendName | None = None,
     ) -> None:
-        self._graph = make_graph(unary, factors, mask, lengths)
+        self.unary, self.factors, self.mask = make_graph(unary, factors, mask, lengths)
         choose(backend, unary.device)
-        self.settings = Settings(method, damping, max_iter, tol, memory_limit, backend).check()
+        settings = Settings(method, damping, max_iter, tol, memory_limit, backend).check()
+        self.method, self.damping, self.max_iter, self.tol, self.memory_limit, self.backend = settings
         self._stopped: tuple[Tensor, Tensor] | None = None
 
     def log_partition(self) -> Tensor:
@@ -136,7 +150,7 @@ class FactorGraph:
         """Return ``(batch, variables, states)`` p(y[i] = j), zero where masked."""
         graph = self._graph
         if self._exact:
-            found = exact.infer(graph, self.settings.memory_limit, marginals=True)[1][0]
+            found = exact.infer(graph, self.memory_limit, self._backend, marginals=True)[1][0]
         else:
             found = bethe.beliefs(self._propagate(graph.problem()[0]).totals).mT
         return (found if graph.mask is None else found.where(graph.mask[..., None], 0)).to(self._dtype).contiguous()
@@ -151,7 +165,7 @@ class FactorGraph:
             return [
                 bethe.factor_beliefs(problem, own, values, totals, weights).movedim(-1, 1) for own in problem.groups()
             ]
-        found = exact.infer(graph, self.settings.memory_limit, marginals=True)[1][1:]
+        found = exact.infer(graph, self.memory_limit, self._backend, marginals=True)[1][1:]
         if graph.mask is not None:
             for index, (scopes, _) in enumerate(graph.factors):
                 found[index] = found[index].where(graph.counted(scopes)[(..., *[None] * scopes.shape[1])], 0)
@@ -173,10 +187,10 @@ class FactorGraph:
             raise ValueError(f"expected n of at least 1, got {n}")
         if not self._exact:
             raise ValueError('belief propagation gives no samples: pass method="exact"')
-        batch, variables, states = (unary := self._graph.unary).shape
-        uniform = torch.rand(variables, states, n, batch, generator=generator, dtype=unary.dtype, device=unary.device)
-        noise = -(-uniform.clamp(min=torch.finfo(unary.dtype).tiny).log()).log()
-        return self._masked(exact.trace(self._graph, self.settings.memory_limit, noise))
+        shape, device = (n, *self.unary.shape), self.unary.device
+        uniform = torch.rand(shape, generator=generator, dtype=widen(self.unary[:0]).dtype, device=device)
+        noise = -(-uniform.clamp(min=torch.finfo(uniform.dtype).tiny).log()).log()
+        return self._masked(exact.trace(self._graph, self.memory_limit, self._backend, noise))
 
     def clamp(self, labels: Tensor, *, observed: Tensor | None = None) -> "FactorGraph":
         """Return the distribution given some evidence.
@@ -186,7 +200,7 @@ class FactorGraph:
             observed: ``(batch, variables)`` booleans. The other variables stay free, whatever their labels hold.
         """
         if observed is not None:
-            require_shape(observed, "observed", self._graph.unary.shape[:2])
+            require_shape(observed, "observed", self.unary.shape[:2])
             if observed.dtype != torch.bool:
                 raise TypeError(f"expected observed as booleans, got {observed.dtype}")
             if labels.dtype != torch.bool:
@@ -195,38 +209,46 @@ class FactorGraph:
         graph, given = self._graph.labelled(labels)
         allowed = given if given.dtype == torch.bool else given[..., None] == graph.states()
         return _assemble(
-            graph.restricted(allowed if observed is None else allowed | ~observed[..., None]), self.settings
+            graph.restricted(allowed if observed is None else allowed | ~observed[..., None]), self._settings
         )
 
     def convergence(self) -> Convergence:
         """Report on the latest propagation: that of :meth:`marginals`, if no method has run one yet."""
         if self._exact:
-            residual = self._graph.unary.new_zeros(self._graph.unary.shape[0])
+            residual = self.unary.new_zeros(self.unary.shape[0])
             return Convergence(residual == 0, residual.long(), residual)
         iterations, residual = self._stopped or self._propagate(self._graph.problem()[0])[2:]
         return Convergence(residual <= self._schedule.tol, iterations, residual.detach())
 
     def __repr__(self) -> str:
-        groups = [tuple(scopes.shape) for scopes, _ in self._graph.factors]
-        return f"FactorGraph(unary of shape {tuple(self._graph.unary.shape)}, scopes of {groups}, method={self.settings.method!r})"
+        groups = [tuple(scopes.shape) for scopes, _ in self.factors]
+        return f"FactorGraph(unary of shape {tuple(self.unary.shape)}, scopes of {groups}, method={self.method!r})"
+
+    @property
+    def _graph(self) -> Graph:
+        return Graph(self.unary, self.factors, self.mask)
+
+    @property
+    def _settings(self) -> tuple[Any, ...]:
+        return self.method, self.damping, self.max_iter, self.tol, self.memory_limit, self.backend
 
     @property
     def _dtype(self) -> torch.dtype:
-        return self._graph.unary.dtype
+        return self.unary.dtype
 
     @property
     def _exact(self) -> bool:
-        return self.settings.method == "exact"
+        return self.method == "exact"
 
     @property
     def _schedule(self) -> Schedule:
-        tol = self.settings.tol
+        tol = self.tol
         default = 1e-9 if self._dtype == torch.float64 else 1e-5
-        return Schedule(float(self.settings.damping), self.settings.max_iter, default if tol is None else float(tol))
+        return Schedule(float(self.damping), self.max_iter, default if tol is None else float(tol))
 
     @property
     def _backend(self) -> str:
-        return choose(self.settings.backend, self._graph.unary.device)
+        return choose(self.backend, self.unary.device)
 
     def _propagate(self, problem: Problem) -> Messages:
         messages = loopy.propagate(self._backend, problem, self._schedule)
@@ -235,7 +257,7 @@ class FactorGraph:
 
     def _value(self, graph: Graph) -> Tensor:
         if self._exact:
-            value = exact.infer(graph, self.settings.memory_limit, marginals=False)[0]
+            value = exact.infer(graph, self.memory_limit, self._backend, marginals=False)[0]
         else:
             problem, offset = graph.problem()
             value = loopy.log_partition(problem, self._propagate(problem)) + offset
@@ -246,13 +268,13 @@ class FactorGraph:
 
     def _best(self) -> Tensor:
         if self._exact:
-            return exact.trace(self._graph, self.settings.memory_limit, None)[0]
+            return exact.trace(self._graph, self.memory_limit, self._backend, None)[0]
         labels, iterations, residual = loopy.decode(self._backend, self._graph.problem()[0], self._schedule)
         self._stopped = iterations, residual
         return labels
 
     def _masked(self, labels: Tensor) -> Tensor:
-        return labels if self._graph.mask is None else labels.where(self._graph.mask, IGNORE)
+        return labels if self.mask is None else labels.where(self.mask, IGNORE)
 
     def _reduce(self, log_probs: Tensor, graph: Graph, reduction: Reduction) -> Tensor:
         (batch, variables, _), losses = graph.unary.shape, 0.0 - log_probs
@@ -267,21 +289,22 @@ class FactorGraph:
         return losses.to(self._dtype)
 
 
-def _assemble(graph: Graph, settings: Settings) -> FactorGraph:
+def _assemble(graph: Graph, settings: Sequence[Any]) -> FactorGraph:
     """Make a distribution from parts that are already checked."""
     made = object.__new__(FactorGraph)
-    made._graph, made.settings, made._stopped = graph, settings, None
+    made.unary, made.factors, made.mask, made._stopped = *graph, None
+    made.method, made.damping, made.max_iter, made.tol, made.memory_limit, made.backend = settings
     return made
 
 
 def _flatten(distribution: FactorGraph) -> tuple[list[Any], Any]:
     unary, factors, mask = distribution._graph
-    return [unary, factors, [] if mask is None else [mask]], tuple(distribution.settings)
+    return [unary, factors, [] if mask is None else [mask]], distribution._settings
 
 
 def _unflatten(children: Any, settings: Any) -> FactorGraph:
     unary, factors, masks = children
-    return _assemble(Graph(unary, factors, masks[0] if masks else None), Settings(*settings))
+    return _assemble(Graph(unary, factors, masks[0] if masks else None), settings)
 
 
 _pytree.register_pytree_node(FactorGraph, _flatten, _unflatten, serialized_type_name="gendisc_torch.FactorGraph")

@@ -97,9 +97,8 @@ def make_graph(
             require_device(scopes, f"factors[{index}]'s scopes on the CPU or", unary.device)
         require_scopes(scopes, variables, f"factors[{index}]'s scopes")
         count, table = scopes.shape[0], (states,) * scopes.shape[1]
-        require_shape(
-            scores, name, table, (count, *table), (batch, count, *table), (batch, 1, *table), (1, count, *table)
-        )
+        leading = [(), (count,), (batch, count), (batch, 1), (1, count), (1, 1)]
+        require_shape(scores, name, *((*own, *table) for own in leading))
         require_device(scores, name, unary.device)
         checked.append((scopes, scores[(None,) * (2 + len(table) - scores.dim())]))
     dtype = working_dtype(unary.dtype, *(scores.dtype for _, scores in checked))

@@ -12,10 +12,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from gendisc_torch import kernels
 from gendisc_torch.chain.logspace import widen
 from gendisc_torch.checks import IGNORE, plainly_readable
-from gendisc_torch.graph import bethe
+from gendisc_torch.graph import backends, bethe
 from gendisc_torch.graph.backends import reference
 from gendisc_torch.graph.backends.interface import UNDECIDED, Backend, Messages, Problem, Schedule
 from gendisc_torch.kernels.registration import Gradients, Operator, differentiate_plainly, needs_plain_torch
@@ -46,20 +45,20 @@ def decode(backend: str, problem: Problem, schedule: Schedule) -> tuple[Tensor, 
 
 def _load(backend: str, problem: Problem) -> Backend:
     fits = problem.pairwise and len(problem.scopes) > 0 and len(problem.unary) > 0
-    return cast(Backend, kernels.load("gendisc_torch.graph.backends", backend if fits else "reference"))
+    return backends.load(backend if fits else "reference")
 
 
 def _run(flat: Sequence[Any], maximum: bool) -> Messages:
     problem, schedule = Problem(*flat[:5]), Schedule(*flat[5:8])
-    messages = _load(flat[8], problem).propagate(problem, schedule, maximum)
+    return _watched(_load(flat[8], problem).propagate(problem, schedule, maximum), schedule, "belief propagation")
+
+
+def _watched(messages: Messages, schedule: Schedule, what: str) -> Messages:
+    """Warn of an example that did not converge, where that can be read for free."""
     if schedule.tol > 0 and plainly_readable(messages.residual) and (messages.residual > schedule.tol).any():
-        _warn("belief propagation", schedule)
+        advice = "raise max_iter or damping, or pass tol=0 to run that many and no more"
+        warnings.warn(f"{what} did not converge in {schedule.max_iter} iterations: {advice}", RuntimeWarning, 1)
     return messages
-
-
-def _warn(what: str, schedule: Schedule) -> None:
-    advice = "raise max_iter or damping, or pass tol=0 to run that many and no more"
-    warnings.warn(f"{what} did not converge in {schedule.max_iter} iterations: {advice}", RuntimeWarning, stacklevel=2)
 
 
 def _run_decode(*flat: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -80,29 +79,16 @@ def _fake_decode(*flat: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _run_adjoint(*flat: Any) -> tuple[Tensor, Tensor]:
-    """Take gradients in the messages and totals back to the scores, through messages = update(messages, scores).
-
-    With J that update's Jacobian in the messages, this solves adjoint = gradient + J' adjoint by the same damped
-    iteration, which converges where propagation does.
-    """
-    problem, schedule, (values, gradient, totals_gradient) = Problem(*flat[:5]), Schedule(*flat[5:8]), flat[8:]
-
-    def update(unary: Tensor, scores: Tensor, values: Tensor) -> Tensor:
-        own = problem._replace(unary=unary, scores=scores)
-        return reference.update(own, values, reference.sum_messages(own, values), maximum=False)
-
-    adjoint = gradient = gradient + totals_gradient[..., problem.scopes]
-    pull = torch.func.vjp(lambda values: update(problem.unary, problem.scores, values), values)[1]
-    for _ in range(schedule.max_iter if gradient.numel() else 0):
-        step = gradient + pull(adjoint)[0] - adjoint
-        adjoint = adjoint + (1 - schedule.damping) * step
-        if plainly_readable(step) and (step.abs().amax((1, 2)) <= schedule.tol * adjoint.abs().amax((1, 2))).all():
-            break
-    else:
-        if schedule.tol > 0 and gradient.numel() and plainly_readable(gradient):
-            _warn("the derivative of the beliefs", schedule)
-    unary, scores = torch.func.vjp(lambda *own: update(*own, values), problem.unary, problem.scores)[1](adjoint)
-    return (unary + totals_gradient).contiguous(), scores
+    """Take gradients in the values and totals back to the scores, through values = update(values, scores)."""
+    problem, schedule, (backend, values, totals, *given) = Problem(*flat[:5]), Schedule(*flat[5:8]), flat[8:]
+    scale = torch.cat([*(own.abs().flatten(1) for own in given), totals.new_zeros(len(totals), 1)], 1).amax(1)
+    scale = scale.where(scale > 0, 1)[:, None, None]
+    of_values, of_totals = ((own / scale).contiguous() for own in given)
+    found = _load(backend, problem).propagate_back(problem, schedule, (values, totals), (of_values, of_totals))
+    _watched(found, schedule, "the derivative of the beliefs")
+    of_totals = (found.totals * scale).where(totals != -inf, 0)
+    of_values = (of_values - found.values).mul_(scale).add_(of_totals.index_select(2, problem.scopes))
+    return of_totals, bethe.pull_to_scores(problem, values, totals, of_values)
 
 
 def _propagate_backward(
@@ -119,7 +105,7 @@ def _propagate_backward(
     given = [
         torch.zeros_like(output) if own is None else own for output, own in zip(outputs[:2], gradients, strict=False)
     ]
-    return cast(Gradients, _adjoint(*flat[:8], outputs[0], *given))
+    return cast(Gradients, _adjoint(*flat, *outputs[:2], *given))
 
 
 def _bethe_backward(flat: Sequence[Any], _: Sequence[Tensor], gradients: Gradients, needs: Sequence[bool]) -> Gradients:
@@ -140,7 +126,8 @@ _propagate = Operator(
     keep_outputs=True,
 )
 _adjoint = Operator(
-    f"propagate_adjoint({_PROBLEM}, {_SCHEDULE}, Tensor values, Tensor of_values, Tensor of_totals) -> (Tensor, Tensor)",
+    f"propagate_back({_PROBLEM}, {_SCHEDULE}, str backend, Tensor values, Tensor totals, Tensor of_values, "
+    "Tensor of_totals) -> (Tensor, Tensor)",
     run=_run_adjoint,
     fake=lambda unary, scores, *_: (torch.empty_like(unary), torch.empty_like(scores)),
 )

@@ -6,11 +6,15 @@ minimum degree (Liu, 1985), and reverse Cuthill-McKee, which sweeps a lattice ho
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 Array = np.ndarray[Any, Any]
 
@@ -30,38 +34,81 @@ class Step(NamedTuple):
     terms: tuple[Term, ...]  # the smallest first
 
 
-class Plan(NamedTuple):
+class Program(NamedTuple):
+    """A plan as int32 arrays, for the kernels. One example's tables lie end to end, in the order of their numbers."""
+
+    # For each step: its variable; the size of its result; its first term and one past its last; where its result
+    # begins; where its sum begins among all the steps' sums; and whether its result is a term of no other step.
+    steps: Tensor
+    terms: Tensor  # for each: where its table begins, where its pattern begins, and the size of its table
+    patterns: Tensor  # each is the term's entry for every entry of the sum, and then the sum's entries sorted by that
+    members: Tensor  # (steps, 2, width): the variables of each result, and their strides, which are 0 in the padding
+
+
+@dataclass(eq=False)
+class Plan:
+    shapes: list[tuple[int, ...]]  # (count, states, ..., states) for the variables, and then for each group
     steps: tuple[Step, ...] | None  # None if every order needs a table wider than WIDEST
     width: int  # of the largest table
-    entries: int  # in all the tables of one example
+    entries: int  # in all the steps' sums, for one example
+    _programs: dict[torch.device, Program] = field(default_factory=dict)
+
+    @property
+    def states(self) -> int:
+        return self.shapes[0][1]
+
+    @functools.cached_property
+    def table_entries(self) -> int:
+        """The entries of all tables, the steps' results included."""
+        return sum(map(math.prod, self.shapes)) + self.entries // self.states
+
+    @functools.cached_property
+    def suits_kernels(self) -> bool:
+        """Whether the tables are small. Large ones keep torch's own loops busy, and would need large patterns."""
+        if not self.steps or self.width > 32 or self.states > 1024 or self.entries + self.table_entries >= 2**30:
+            return False
+        kinds = {(len(step.variables), term.axes) for step in self.steps for term in step.terms}
+        return self.entries <= 2**15 * len(self.steps) and sum(self.states**width for width, _ in kinds) <= 2**22
+
+    def program(self, device: torch.device) -> Program:
+        if device not in self._programs:
+            arrays = _lay_out(self)
+            self._programs[device] = Program(*(torch.from_numpy(own.astype(np.int32)).to(device) for own in arrays))
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            _CAPTURED.add(self)
+        return self._programs[device]
+
+
+_CAPTURED: set[Plan] = set()  # a CUDA graph goes on reading their programs, even if the cache has let them go
 
 
 @functools.lru_cache(maxsize=16)
 def make_plan(scopes: bytes, arities: tuple[int, ...], counts: tuple[int, ...], variables: int, states: int) -> Plan:
     """Plan for groups of ``counts`` factors, whose int64 ``scopes`` lie end to end. The key is their content."""
-    ends = np.cumsum(np.multiply(arities, counts, dtype=np.int64))
+    ends = np.cumsum(np.multiply(arities, counts), dtype=np.int64)
     parts = np.split(np.frombuffer(scopes, np.int64), ends)
     groups = [part.reshape(-1, arity) for part, arity in zip(parts, arities, strict=False)]
+    shapes = [(variables, states), *((len(group), *[states] * group.shape[1]) for group in groups)]
     best, cost = None, inf
     for order in _orders(groups, variables):
         ranks = np.argsort(order)
         ranked = [scope for group in groups for scope in ranks[group].tolist()]
         if (cliques := _cliques(ranked, variables, states, cost)) is not None:
             best, cost = (order.tolist(), ranked, cliques), sum(states ** len(clique) for clique in cliques)
+        if cost <= variables * max(states**2, 32):  # no better order would repay the search
+            break
     if best is None:
-        return Plan(None, WIDEST + 1, states ** (WIDEST + 1))
-    return Plan(_steps(*best), max(map(len, best[2]), default=0), int(cost))
+        return Plan(shapes, None, WIDEST + 1, states ** (WIDEST + 1))
+    return Plan(shapes, _steps(*best), max(map(len, best[2]), default=0), int(cost))
 
 
 def _orders(groups: Sequence[Array], variables: int) -> Iterator[Array]:
     """Yield the variables' own order first, so that it wins among equals and a chain breaks ties as chains do."""
     yield np.arange(variables)
-    pairs = [group[:, pair] for group in groups for pair in itertools.permutations(range(group.shape[1]), 2)]
-    if not sum(map(len, pairs)):
-        return
     from scipy import sparse
     from scipy.sparse import csgraph, linalg
 
+    pairs = [group[:, pair] for group in groups for pair in itertools.permutations(range(group.shape[1]), 2)]
     rows, columns = np.concatenate(pairs).astype(np.int32).T
     links = sparse.csc_array((np.ones(len(rows)), (rows, columns)), shape=(variables, variables))
     yield csgraph.reverse_cuthill_mckee(links, symmetric_mode=True)
@@ -96,3 +143,31 @@ def _steps(order: list[int], scopes: list[list[int]], cliques: list[list[int]]) 
         Step(tuple(order[rank] for rank in clique), tuple(sorted(own, key=lambda term: len(term.axes))))
         for clique, own in zip(cliques, terms, strict=True)
     )
+
+
+def _lay_out(plan: Plan) -> list[Array]:
+    """Return the arrays of a ``Program``. Terms that lie alike in their steps share a pattern."""
+    assert plan.steps is not None
+    states, results = plan.states, [plan.states ** (len(step.variables) - 1) for step in plan.steps]
+    sizes = [size for count, *table in plan.shapes for size in [math.prod(table)] * count] + results
+    starts, given = list(itertools.accumulate(sizes, initial=0)), len(sizes) - len(results)
+    steps, terms, patterns = [], list[tuple[int, ...]](), []
+    known: dict[tuple[int, tuple[int, ...]], int] = {}
+    members, used = np.zeros((len(results), 2, plan.width), np.int64), 0
+    for number, ((variable, *others), own) in enumerate(plan.steps):
+        result, first = starts[given + number], len(terms)
+        for table, axes in own:
+            if (len(others), axes) not in known:
+                every = np.arange(states * results[number])
+                entries = sum(
+                    every // states ** (len(others) - axis) % states * states**place
+                    for place, axis in enumerate(reversed(axes))
+                )
+                patterns += [entries, np.argsort(entries, kind="stable")]
+                known[len(others), axes], used = used, used + 2 * len(every)
+            terms.append((starts[table], known[len(others), axes], sizes[table]))
+        steps.append(
+            (variable, results[number], first, len(terms), result, states * (result - starts[given]), not others)
+        )
+        members[number, :, : len(others)] = others[::-1], [states**place for place in range(len(others))]
+    return [np.array(steps), np.array(terms), np.concatenate(patterns), members]

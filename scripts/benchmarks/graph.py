@@ -1,7 +1,7 @@
-"""Grids, sized as batch, side, states. Propagation runs 50 iterations at damping 0.5, as PGMax does, and never stops early.
+"""Grids, sized as batch, side, states. Propagation runs 50 iterations at damping 0.5, and never stops early.
 
-Install PGMax with ``pip install --no-deps pgmax absl-py``, beside JAX. Then delete the ``tests`` package that it puts in
-site-packages, which would hide this repository's.
+Install PGMax with ``pip install --no-deps pgmax absl-py``, beside JAX. Then delete the ``tests`` package that it puts
+in site-packages, which would hide this repository's.
 """
 
 import functools

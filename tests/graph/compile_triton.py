@@ -21,11 +21,13 @@ def main(capability, cases):
     triton_cuda.launch, triton_cuda._count_programs = launch, lambda _: 528
     for batch, side, states, dtype, masked in cases:
         reports.append([])
-        unary = torch.zeros(batch, side * side, states, dtype=getattr(torch, dtype))
+        unary = torch.zeros(batch, side * side, states, dtype=getattr(torch, dtype), requires_grad=True)
         factors = [(scopes, torch.zeros(states, states)) for scopes in gd.graph.grid(side, side)]
         mask = torch.ones(unary.shape[:2]) if masked else None
         graph = gd.FactorGraph(unary, factors, mask=mask, method="loopy", backend="triton", tol=0)
-        graph.marginals(), graph.decode()
+        graph.marginals().sum().backward(), graph.decode()
+        graph = gd.FactorGraph(unary[:, :2], [([[0, 1]], factors[0][1])], backend="triton")
+        graph.marginals(), graph.decode(), graph.sample(2)
     print(json.dumps(reports))
 
 

@@ -44,15 +44,19 @@ def check_best(problem, graph):
     close(graph.score(labels).cpu()[best != -inf], best[best != -inf])
 
 
-@settings(max_examples=60)
-@given(problem=problems())
-def test_elimination_is_exact(problem, device):
-    check_sums(problem, problem.graph(device), 1e-8)
-    check_best(problem, problem.graph(device))
+def test_elimination_is_exact(engine):
+    @settings(max_examples=4 if engine.interpreted else 50)
+    @given(problem=problems())
+    def check(problem):
+        graph = problem.graph(engine.device, backend=engine.backend)
+        check_sums(problem, graph, 1e-8)
+        check_best(problem, graph)
+
+    check()
 
 
 def test_propagation_is_exact_on_trees(engine):
-    @settings(max_examples=8 if engine.interpreted else 40)
+    @settings(max_examples=4 if engine.interpreted else 40)
     @given(problem=problems(tree=True, **({} if engine.backend == "reference" else {"widest": 2})))
     def check(problem):
         graph = problem.loopy(engine, damping=0.0, max_iter=10)

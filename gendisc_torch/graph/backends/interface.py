@@ -1,4 +1,4 @@
-"""What a backend is given, and the two loops it supplies.
+"""What a backend is given, and the loops it supplies.
 
 A *slot* is one place in one factor's scope. Each holds the message from its factor to its variable. Variables, factors
 and slots lie along the last axis, so that vectors run along them however few the states are.
@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from gendisc_torch.graph.ordering import Plan
 
 UNDECIDED, QUEUED = -1, -2
 """What stands for a tied variable's label until ``settle`` has chosen it."""
@@ -78,7 +80,11 @@ class Messages(NamedTuple):
         )
 
 
-class Pairs(NamedTuple):
+Pair = tuple[Tensor, Tensor]
+"""Something for the values, and something for the totals."""
+
+
+class PairList(NamedTuple):
     """All the factors of a pairwise problem as one list, for the kernels. Factor f has slots 2f and 2f + 1."""
 
     scopes: Tensor  # (slots,)
@@ -88,7 +94,7 @@ class Pairs(NamedTuple):
     bounds: Tensor  # (variables + 1,) where each variable's slots begin in that
 
     @classmethod
-    def of(cls, problem: Problem) -> "Pairs":
+    def of(cls, problem: Problem) -> "PairList":
         """This is a sort and reads no value, so it is done afresh for each call, on the device."""
         groups, scopes = list(problem.groups()), problem.scopes.int()
         rows, table_of, first = max(problem.layout[2::4]), [], 0
@@ -107,14 +113,37 @@ class Pairs(NamedTuple):
 
 
 class Backend(Protocol):
-    """A module with these functions. ``reference`` defines their results; the others take only pairwise problems."""
+    """A module with these functions. ``reference`` defines their results.
+
+    The others take only pairwise problems, and plans that suit kernels.
+    """
 
     def propagate(self, problem: Problem, schedule: Schedule, maximum: bool) -> Messages:
         """Update all messages at once, by sum-product or max-product, until an example's residual is below ``tol``."""
+
+    def propagate_back(self, problem: Problem, schedule: Schedule, fixed: Pair, gradients: Pair) -> Messages:
+        """Take gradients in the values and totals of a sum-product fixed point back through all iterations.
+
+        The returned values are the gradients in the slots' cavities. The totals are the given ones plus those, and so
+        the gradient in the unary scores. A message's gradient is the given one, plus its variable's total, less its own
+        value. This iterates as propagation does. The gradients sum to 0 over the states, and are of order 1.
+        """
 
     def settle(self, problem: Problem, values: Tensor, totals: Tensor, labels: Tensor, slack: float) -> None:
         """Fill in the ``UNDECIDED`` among the ``(batch, variables)`` labels, from max-product messages.
 
         A walk starts from the last of them and spreads to its undecided neighbours. Each variable takes the lowest
         state within ``slack`` of the best, given the labels so far. On a tree that gives a best labelling.
+        """
+
+    def sum_out(self, scores: Tensor, plan: Plan, marginals: bool) -> tuple[Tensor, Tensor]:
+        """Return the log partition, and its gradient, which is the marginals, or else ``(batch, 0)``.
+
+        ``scores`` is ``(batch, entries)`` float64: the table of each variable and then of each factor, end to end.
+        """
+
+    def trace(self, scores: Tensor, plan: Plan, noise: Tensor | None) -> Tensor:
+        """Return ``(1, batch, variables)`` best labels, or draws for ``(n, batch, variables, states)`` Gumbel noise.
+
+        They are -100 in an example with no possible labelling.
         """

@@ -1,10 +1,15 @@
 """The CPU backend. This file hands tensors to the kernels beside it as arrays, without copying them."""
 
+from collections.abc import Iterable
+
 import numpy as np
+import torch
 from torch import Tensor
 
-from gendisc_torch.graph.backends.interface import Messages, Pairs, Problem, Schedule
-from gendisc_torch.graph.backends.numba_cpu.pairwise import propagate_kernel, settle_kernel
+from gendisc_torch.graph.backends.interface import Messages, Pair, PairList, Problem, Schedule
+from gendisc_torch.graph.backends.numba_cpu.elimination import eliminate_kernel
+from gendisc_torch.graph.backends.numba_cpu.propagation import propagate_kernel, settle_kernel
+from gendisc_torch.graph.ordering import Plan
 from gendisc_torch.kernels import cpu_threads
 from gendisc_torch.kernels.numba_jit import Array
 
@@ -12,18 +17,48 @@ _NO_MASK = np.empty((0, 0), np.bool_)
 
 
 def propagate(problem: Problem, schedule: Schedule, maximum: bool) -> Messages:
-    messages = Messages.empty(problem)
-    outputs = (output.numpy() for output in messages)
-    propagate_kernel(_graph(problem), problem.unary.numpy(force=True), *outputs, *schedule, maximum, cpu_threads())
-    return messages
+    return _iterate(problem, schedule, maximum, [problem.unary[:0]] * 3)
+
+
+def propagate_back(problem: Problem, schedule: Schedule, fixed: Pair, gradients: Pair) -> Messages:
+    return _iterate(problem._replace(unary=gradients[1]), schedule, False, [*fixed, gradients[0]])
 
 
 def settle(problem: Problem, values: Tensor, totals: Tensor, labels: Tensor, slack: float) -> None:
-    settle_kernel(_graph(problem), values.numpy(), totals.numpy(), labels.numpy(), slack)
+    settle_kernel(_graph(problem), *_arrays([values, totals, labels]), slack)
+
+
+def sum_out(scores: Tensor, plan: Plan, marginals: bool) -> tuple[Tensor, Tensor]:
+    found = scores.new_empty(len(scores), scores.shape[1] if marginals else 0)
+    return _eliminate(scores, plan, found.numpy(), np.empty((0, 0, 0, 0)), np.empty((0, 0, 0), np.int64)), found
+
+
+def trace(scores: Tensor, plan: Plan, noise: Tensor | None) -> Tensor:
+    draws = np.empty((1, len(scores), 0, 0)) if noise is None else noise.numpy()
+    labels = np.zeros((*draws.shape[:2], plan.shapes[0][0]), np.int64)
+    _eliminate(scores, plan, np.empty((0, 0)), draws, labels)
+    return torch.from_numpy(labels)
+
+
+def _eliminate(scores: Tensor, plan: Plan, *arrays: Array) -> Tensor:
+    value, program = scores.new_empty(len(scores)), _arrays(plan.program(scores.device))
+    eliminate_kernel(program, scores.numpy(force=True), value.numpy(), *arrays, plan.states, cpu_threads())
+    return value
+
+
+def _iterate(problem: Problem, schedule: Schedule, maximum: bool, back: list[Tensor]) -> Messages:
+    messages = Messages.empty(problem)
+    arrays = _arrays([problem.unary, *messages])
+    propagate_kernel(_graph(problem), _arrays(back), *arrays, *schedule, maximum, cpu_threads())
+    return messages
+
+
+def _arrays(tensors: Iterable[Tensor]) -> tuple[Array, ...]:
+    return tuple(tensor.numpy(force=True) for tensor in tensors)
 
 
 def _graph(problem: Problem) -> tuple[Array, ...]:
-    pairs = Pairs.of(problem)
+    pairs = PairList.of(problem)
     if pairs.bounds[0] != 0 or pairs.bounds[-1] != len(pairs.scopes):  # a compiler may put its own check off till later
         raise ValueError("a scope names a variable that is out of range")
-    return *(part.numpy(force=True) for part in pairs), _NO_MASK if problem.mask is None else problem.mask.numpy()
+    return *_arrays(pairs), _NO_MASK if problem.mask is None else problem.mask.numpy()

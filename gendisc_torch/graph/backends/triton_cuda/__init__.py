@@ -1,13 +1,17 @@
 """The CUDA backend. This file allocates and launches; the kernels beside it do the work."""
 
 import functools
+from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gendisc_torch.graph.backends.interface import Messages, Pairs, Problem, Schedule
-from gendisc_torch.graph.backends.triton_cuda.pairwise import propagate_kernel, settle_kernel
+from gendisc_torch.checks import IGNORE
+from gendisc_torch.graph.backends.interface import Messages, Pair, PairList, Problem, Schedule
+from gendisc_torch.graph.backends.triton_cuda.elimination import eliminate_kernel, trace_kernel
+from gendisc_torch.graph.backends.triton_cuda.propagation import propagate_kernel, settle_kernel
+from gendisc_torch.graph.ordering import Plan
 from gendisc_torch.kernels.triton_jit import launch, power_of_two
 
 _TILE_BYTES = 4096
@@ -16,17 +20,88 @@ _RESIDENT = 4  # programs that one multiprocessor holds at once, given the cap o
 
 
 def propagate(problem: Problem, schedule: Schedule, maximum: bool) -> Messages:
+    return _iterate(problem, schedule, "max" if maximum else "sum", [problem.unary] * 3)
+
+
+def propagate_back(problem: Problem, schedule: Schedule, fixed: Pair, gradients: Pair) -> Messages:
+    return _iterate(problem._replace(unary=gradients[1]), schedule, "back", [*fixed, gradients[0]])
+
+
+def settle(problem: Problem, values: Tensor, totals: Tensor, labels: Tensor, slack: float) -> None:
+    (graph, sizes), stacks = _graph(problem), labels.new_empty(labels.shape)
+    arguments = (totals, values, *graph, labels, stacks, *sizes, slack)
+    launch(settle_kernel, (len(labels),), *arguments, STATES=power_of_two(totals.shape[1]), BLOCK=1024, num_warps=1)
+
+
+def sum_out(scores: Tensor, plan: Plan, marginals: bool) -> tuple[Tensor, Tensor]:
+    shares = scores.new_empty(len(scores), plan.table_entries) if marginals else None
+    value = _eliminate(scores, plan, shares, maximum=False)[0]
+    return value, scores.new_empty(len(scores), 0) if shares is None else shares[:, : scores.shape[1]].contiguous()
+
+
+def trace(scores: Tensor, plan: Plan, noise: Tensor | None) -> Tensor:
+    (value, joints), program = _eliminate(scores, plan, None, maximum=noise is None), plan.program(scores.device)
+    draws, batch, variables = 1 if noise is None else len(noise), len(scores), len(program.steps)
+    labels = scores.new_empty(draws, batch, variables, dtype=torch.long)
+    launch(
+        trace_kernel,
+        (draws * batch,),
+        *(
+            joints,
+            noise,
+            labels,
+            program.steps,
+            program.members,
+            batch,
+            variables,
+            plan.states,
+            plan.width,
+            plan.entries,
+        ),
+        STATES=power_of_two(plan.states),
+        num_warps=1,
+    )
+    return labels.where(value[:, None] != -inf, IGNORE)
+
+
+def _eliminate(scores: Tensor, plan: Plan, shares: Tensor | None, maximum: bool) -> tuple[Tensor, Tensor]:
+    tables = torch.nn.functional.pad(scores.detach(), (0, plan.table_entries - scores.shape[1]))
+    joints, value = scores.new_empty(len(scores), plan.entries), scores.new_empty(len(scores))
+    program, states = plan.program(scores.device), power_of_two(plan.states)
+    launch(
+        eliminate_kernel,
+        (len(scores),),
+        *(
+            tables,
+            joints,
+            value,
+            shares,
+            *program[:3],
+            len(program.steps),
+            plan.states,
+            plan.table_entries,
+            plan.entries,
+        ),
+        MAXIMUM=maximum,
+        STATES=states,
+        TILE=1024,
+        num_warps=8,
+    )
+    return value, joints
+
+
+def _iterate(problem: Problem, schedule: Schedule, mode: str, back: list[Tensor]) -> Messages:
     messages, (graph, sizes) = Messages.empty(problem), _graph(problem)
     batch, states, variables = problem.unary.shape
     block = max(2, _TILE_BYTES // problem.unary.element_size() // power_of_two(states))
     room = _count_programs(problem.unary.device)
-    members = max(1, min(room // max(batch, 1), -(-max(len(problem.scopes), variables) // block)))
+    members = max(1, min(room // batch, -(-max(len(problem.scopes), variables) // block)))
     arrivals, changes = problem.scopes.new_zeros(batch), problem.unary.new_empty(batch, members)
     launch(
         propagate_kernel,
         (min(batch, room // members), members),
-        *(problem.unary, *graph, *messages, arrivals, changes, batch, *sizes, *schedule),
-        MAXIMUM=maximum,
+        *(problem.unary, *graph, *back, *messages, arrivals, changes, batch, *sizes, *schedule),
+        MODE=mode,
         STATES=power_of_two(states),
         BLOCK=block,
         MEMBERS=power_of_two(room),
@@ -37,14 +112,8 @@ def propagate(problem: Problem, schedule: Schedule, maximum: bool) -> Messages:
     return messages
 
 
-def settle(problem: Problem, values: Tensor, totals: Tensor, labels: Tensor, slack: float) -> None:
-    (graph, sizes), stacks = _graph(problem), labels.new_empty(labels.shape)
-    arguments = (totals, values, *graph, labels, stacks, *sizes, slack)
-    launch(settle_kernel, (len(labels),), *arguments, STATES=power_of_two(totals.shape[1]), BLOCK=1024, num_warps=1)
-
-
 def _graph(problem: Problem) -> tuple[tuple[Any, ...], tuple[int, ...]]:
-    pairs, (_, states, variables) = Pairs.of(problem), problem.unary.shape
+    pairs, (_, states, variables) = PairList.of(problem), problem.unary.shape
     if states * max(len(pairs.scopes), variables, states * pairs.tables.shape[3]) >= 2**31:
         raise ValueError("on CUDA, one example's messages and its scores must each have fewer than 2**31 entries")
     return (*pairs, problem.mask), (states, variables, len(pairs.scopes), len(pairs.tables), pairs.tables.shape[3])

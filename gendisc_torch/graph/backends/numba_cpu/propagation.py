@@ -1,6 +1,7 @@
-"""Belief propagation over pairs, in log space. A lane is a slot, so vectors are full at any batch size or number of states.
+"""Belief propagation over pairs, in log space. A lane is a slot, so vectors are full however few the examples.
 
-``graph`` holds the arrays of ``Pairs``, and then the mask, which is empty if there is none.
+``graph`` holds the arrays of ``PairList``, and then the mask, which is empty if there is none. ``back`` holds a fixed
+point's values and totals and the gradient in the former for ``propagate_back``, and else empty arrays.
 """
 
 from math import inf
@@ -31,8 +32,14 @@ Graph = tuple[Array, ...]
 
 
 @inline
-def _finite(scores: Vector) -> Vector:
+def finite(scores: Vector) -> Vector:
     return where(scores == -inf, 0.0, scores)
+
+
+@inline
+def log_of_mass(mass: Vector) -> Vector:
+    """Return the log, or something finite for 0. Unlike ``log`` it keeps a NaN."""
+    return log(mass) + mass * 0.0
 
 
 @inline
@@ -79,13 +86,47 @@ def _send(table: Array, cavities: Array, column: int, fresh: Array, by_maximum: 
         for state in range(len(fresh)):
             message = maximum(message, load(table, (to, state, 0)) + load(cavities, (state, column)))
         if not by_maximum:
-            peak, mass = _finite(message), full(fresh, 0.0)
+            peak, mass = finite(message), full(fresh, 0.0)
             for state in range(len(fresh)):
                 mass = mass + exp(load(table, (to, state, 0)) + load(cavities, (state, column)) - peak)
-            message = message + log(mass) + mass * 0.0  # the last term carries a NaN, which this log would lose
+            message = message + log_of_mass(mass)
         store(fresh, (to, 0), message)
         top = maximum(top, message)
     return top
+
+
+@inline
+def _send_back(table: Array, cavities: Array, gradients: Array, column: int, fresh: Array, mass: Array) -> Vector:
+    """Set fresh[x] = sum_y softmax_x(table[x, y] + cavities[x]) gradients[y], and return its mean over x."""
+    states, mean = len(fresh), full(fresh, 0.0)
+    for state in range(states):
+        store(fresh, (state, 0), 0.0)
+    for other in range(states):
+        peak, total = full(fresh, -inf), full(fresh, 0.0)
+        for state in range(states):
+            peak = maximum(peak, load(table, (state, other, 0)) + load(cavities, (state, column)))
+        for state in range(states):
+            own = exp(load(table, (state, other, 0)) + load(cavities, (state, column)) - finite(peak))
+            store(mass, (state, 0), own)
+            total = total + own
+        weight = load(gradients, (other, column)) / maximum(total, 0.5)
+        for state in range(states):
+            store(fresh, (state, 0), load(fresh, (state, 0)) + weight * load(mass, (state, 0)))
+        mean = mean + weight * total
+    return mean / states
+
+
+@inline
+def _fetch_cavities(
+    scopes: Array, values: Array, totals: Array, first: int, count: int, flip: int, into: Array
+) -> None:
+    """Gather the cavities of some slots, or with a ``flip`` of 1 those of their factors' other slots."""
+    for state in range(len(values)):
+        own, incoming = totals[state], values[state]
+        for place in range(np.uint64(count)):
+            slot = (np.uint64(first) + place) ^ np.uint64(flip)
+            message, total = incoming[slot], own[np.uint32(scopes[slot])]
+            into[state, place] = total if message == -inf else total - message
 
 
 @parallel
@@ -93,6 +134,7 @@ def _update(
     task: int,
     worker: int,
     graph: Graph,
+    back: tuple[Array, ...],
     values: Array,
     totals: Array,
     going: Array,
@@ -101,22 +143,17 @@ def _update(
     damping: float,
     by_maximum: bool,
 ) -> None:
-    scopes, (_, states, slots), spans = graph[0], values.shape, changes.shape[1]
+    (_, states, slots), spans = values.shape, changes.shape[1]
     row, first = going[task // spans], task % spans * SPAN
     count = min(SPAN, slots - first)
-    cavities, table, fresh, live, held = (
-        room[0][worker],
-        room[1][worker],
-        room[2][worker],
-        room[3][worker],
-        room[4][worker],
-    )
-    for state in range(states):
-        own, incoming = totals[row, state], values[row, state]
-        for place in range(np.uint64(count)):
-            other = (np.uint64(first) + place) ^ np.uint64(1)
-            back, total = incoming[other], own[np.uint32(scopes[other])]
-            cavities[state, place] = total if back == -inf else total - back
+    cavities, table, fresh = room[0][worker], room[1][worker], room[2][worker]
+    live, held = room[3][worker], room[4][worker]
+    _fetch_cavities(graph[0], values[row], totals[row], first, count, 1, cavities[0])
+    if back[0].size:
+        _fetch_cavities(graph[0], back[0][row], back[1][row], first, count, 0, cavities[1])
+        for state in range(states):
+            for place in range(np.uint64(count)):
+                cavities[0, state, place] += back[2][row, state, (np.uint64(first) + place) ^ np.uint64(1)]
     live[:count], live[count:], held[:] = 1, 0, -1
     for place in range(0, count if graph[5].size else 0, 2):
         live[place] = live[place + 1] = _counts(graph, row, first + place)
@@ -124,19 +161,24 @@ def _update(
     change = full(values, 0.0)
     for column in range(0, count, LANES):
         _fetch_tables(graph, row, first + column, min(LANES, count - column), table, held)
-        top, counted = _finite(_send(table, cavities, column, fresh, by_maximum)), load(live, (column,)) > 0.0
+        if back[0].size:
+            shift = _send_back(table, cavities[1], cavities[0], column, fresh[0], fresh[1])
+        else:
+            shift = finite(_send(table, cavities[0], column, fresh[0], by_maximum))
+        counted = load(live, (column,)) > 0.0
         for state in range(states):
-            new = where(counted, load(fresh, (state, 0)) - top, 0.0)
+            new = where(counted, load(fresh, (0, state, 0)) - shift, 0.0)
             old = where(counted, load_scores(values, (row, state, first + column)), 0.0)
-            moved = minimum(maximum(new - old, old - new) / (1.0 - new), 1.0)
+            moved = minimum(maximum(new - old, old - new) / (1.0 + maximum(new, 0.0 - new)), 1.0)
             change = maximum(change, where(new == old, 0.0, moved))
-            store_scores(values, (row, state, first + column), new + (_finite(old) - _finite(new)) * damping)
+            store_scores(values, (row, state, first + column), new + (finite(old) - finite(new)) * damping)
     changes[row, task % spans] = largest(change)
 
 
 @kernel
 def propagate_kernel(
     graph: Graph,
+    back: tuple[Array, ...],
     unary: Array,
     values: Array,
     totals: Array,
@@ -152,15 +194,15 @@ def propagate_kernel(
     changes, going, count = np.zeros((batch, -(-slots // SPAN)), unary.dtype), np.arange(batch), batch
     threads = count_workers(threads, values.size * (states + 4))
     room = (
-        scratch(unary, (threads, states, SPAN)),
+        scratch(unary, (threads, 2, states, SPAN)),
         scratch(unary, (threads, states, states, LANES)),
-        scratch(unary, (threads, states, LANES)),
+        scratch(unary, (threads, 2, states, LANES)),
         scratch(unary, (threads, SPAN)),
         np.zeros((threads, LANES), np.int64),
     )
     for iteration in range(max_iter + 1):
         if iteration > 0:
-            arguments = (graph, values, totals, going, changes, room, damping, by_maximum)
+            arguments = (graph, back, values, totals, going, changes, room, damping, by_maximum)
             _update(count * changes.shape[1], threads, arguments)
         _sum_messages(count * -(-variables // SPAN), threads, (graph, unary, values, totals, going))
         left = 0

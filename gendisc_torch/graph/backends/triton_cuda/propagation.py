@@ -4,6 +4,8 @@ All iterations are one launch. A team of programs shares an example, and meets t
 gathered and no sum is atomic, so a second run gives the same bits.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -13,9 +15,11 @@ from gendisc_torch.kernels.triton_jit import Block, Pointer, Size, kernel
 UNDECIDED, QUEUED = tl.constexpr(interface.UNDECIDED), tl.constexpr(interface.QUEUED)
 IMPOSSIBLE = tl.constexpr(float("-inf"))
 
+Parts: TypeAlias = tl.tuple
+
 
 @triton.jit
-def _finite(scores: Block) -> Block:
+def finite(scores: Block) -> Block:
     return tl.where(scores == IMPOSSIBLE, 0.0, scores)
 
 
@@ -42,16 +46,15 @@ def _meet(arrivals: Pointer, meeting: Block) -> None:
 @triton.jit
 def _sum_messages(
     unary: Pointer,
-    values: Pointer,
-    totals: Pointer,
+    own: Parts,
     by_variable: Pointer,
     bounds: Pointer,
-    num_states: Size,
-    num_variables: Size,
-    num_slots: Size,
+    sizes: Parts,
     STATES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    values, totals = own
+    num_states, num_variables, num_slots, _ = sizes
     states = tl.arange(0, STATES)[:, None]
     for first in range(tl.program_id(1) * BLOCK, num_variables, tl.num_programs(1) * BLOCK):
         variables = first + tl.arange(0, BLOCK)[None, :]
@@ -67,54 +70,67 @@ def _sum_messages(
 
 
 @triton.jit
+def _cavities(own: Parts, states: Block, slots: Block, variables: Block, inside: Block, sizes: Parts) -> Block:
+    message = _gather(own[0], states * sizes[2] + slots, inside, 0.0)
+    return _gather(own[1], states * sizes[1] + variables, inside, IMPOSSIBLE) - finite(message)
+
+
+@triton.jit
 def _update(
-    values: Pointer,
-    totals: Pointer,
-    scopes: Pointer,
-    tables: Pointer,
-    table_of: Pointer,
+    own: Parts,
+    back: Parts,
+    graph: Parts,
     mask: Pointer,
     mask_offset: Block,
-    num_states: Size,
-    num_variables: Size,
-    num_slots: Size,
-    num_tables: Size,
+    sizes: Parts,
     damping: Block,
-    MAXIMUM: tl.constexpr,
+    MODE: tl.constexpr,
     STATES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> Block:
-    """Set message[y] = logsumexp_x(table[y, x] + the other slot's cavity[x]), and return the largest change."""
-    states = tl.arange(0, STATES)[:, None]
-    change = tl.zeros([BLOCK], values.dtype.element_ty)
+    """Update this program's slots in place, and return the largest change.
+
+    Forward, message[y] = logsumexp_x(table[y, x] + the other slot's cavity[x]), or the maximum.
+    Back, value[x] = sum_y softmax_x(table[x, y] + this slot's cavity[x]) times the other message's gradient[y].
+    """
+    scopes, tables, table_of = graph
+    num_states, _, num_slots, num_tables = sizes
+    states, change = tl.arange(0, STATES)[:, None], tl.zeros([BLOCK], tables.dtype.element_ty)
     for first in range(tl.program_id(1) * BLOCK, num_slots, tl.num_programs(1) * BLOCK):
         slots = first + tl.arange(0, BLOCK)[None, :]
         live = slots < num_slots
-        senders, index = tl.load(scopes + (slots ^ 1), live, 0), tl.load(table_of + (slots >> 1), live, 0)
+        senders, receivers = tl.load(scopes + (slots ^ 1), live, 0), tl.load(scopes + slots, live, 0)
+        index = tl.load(table_of + (slots >> 1), live, 0)
         if mask is not None:
-            receivers = tl.load(scopes + slots, live, 0)
             live &= (tl.load(mask + mask_offset + senders) != 0) & (tl.load(mask + mask_offset + receivers) != 0)
         inside = (states < num_states) & live
-        old = tl.load(values + states * num_slots + slots, inside, IMPOSSIBLE)
-        back = _gather(values, states * num_slots + (slots ^ 1), inside, 0.0)
-        cavity = _gather(totals, states * num_variables + senders, inside, IMPOSSIBLE) - _finite(back)
+        old = tl.load(own[0] + states * num_slots + slots, inside, 0.0)
+        if MODE == "back":
+            cavity, leading = _cavities(back, states, slots, receivers, inside, sizes), (slots & 1) == 0
+        else:
+            cavity, leading = _cavities(own, states, slots ^ 1, senders, inside, sizes), (slots & 1) == 1
+        entries = index + states * tl.where(leading, num_states * num_tables, num_tables)
+        stride = tl.where(leading, num_tables, num_states * num_tables)
 
-        second = (slots & 1) == 1
-        entries = index + states * tl.where(second, num_states * num_tables, num_tables)
-        stride = tl.where(second, num_tables, num_states * num_tables)
-        new = tl.full([STATES, BLOCK], IMPOSSIBLE, old.dtype)
+        new = tl.full([STATES, BLOCK], 0.0 if MODE == "back" else IMPOSSIBLE, old.dtype)
         for to in range(num_states):
             joint = cavity + _gather(tables, entries + to * stride, inside, 0.0)
-            message = tl.max(joint, 0)[None, :]
-            if not MAXIMUM:
-                message += tl.log(tl.sum(tl.exp(joint - _finite(message)), 0))[None, :]
-            new = tl.where(states == to, message, new)
-        new -= _finite(tl.max(new, 0))[None, :]
+            peak = tl.max(joint, 0)[None, :]
+            mass = tl.exp(joint - finite(peak))
+            total = tl.sum(mass, 0)[None, :]
+            if MODE == "back":
+                gradient = _gather(back[2], to * num_slots + (slots ^ 1), live, 0.0)
+                gradient += finite(_cavities(own, to, slots ^ 1, senders, live, sizes))
+                new += mass * (gradient / tl.maximum(total, 0.5))
+            else:
+                new = tl.where(states == to, peak if MODE == "max" else peak + tl.log(total), new)
+        new -= (tl.sum(new, 0) / num_states if MODE == "back" else finite(tl.max(new, 0)))[None, :]
 
-        moved = tl.abs(new - old) / (1 - new)
-        change = tl.maximum(change, tl.max(tl.where(new == old, 0.0, tl.where(moved < 1, moved, 1.0)), 0))
-        tl.debug_barrier()  # another thread reads this slot as its `back`
-        tl.store(values + states * num_slots + slots, new + damping * (_finite(old) - _finite(new)), inside)
+        moved = tl.abs(new - old) / (1 + tl.abs(new))
+        moved = tl.where(inside & (new != old), tl.where(moved < 1, moved, 1.0), 0.0)
+        change = tl.maximum(change, tl.max(moved, 0))
+        tl.debug_barrier()  # the thread of the factor's other slot reads this one
+        tl.store(own[0] + states * num_slots + slots, new + damping * (finite(old) - finite(new)), inside)
     return tl.max(change, 0)
 
 
@@ -127,6 +143,9 @@ def propagate_kernel(
     by_variable: Pointer,
     bounds: Pointer,
     mask: Pointer,
+    fixed_values: Pointer,
+    fixed_totals: Pointer,
+    gradients: Pointer,
     values: Pointer,
     totals: Pointer,
     iterations: Pointer,
@@ -142,38 +161,26 @@ def propagate_kernel(
     damping: tl.float32,
     max_iter: Size,
     tol: tl.float32,
-    MAXIMUM: tl.constexpr,
+    MODE: tl.constexpr,
     STATES: tl.constexpr,
     BLOCK: tl.constexpr,
     MEMBERS: tl.constexpr,
 ) -> None:
+    """``MODE`` is "sum", "max" or "back". Only the last reads the fixed point and the gradients."""
     members, team = tl.arange(0, MEMBERS), tl.num_programs(1)
+    sizes = (num_states, num_variables, num_slots, num_tables)
     for example in range(tl.program_id(0), num_rows, tl.num_programs(0)):
         row = tl.cast(example, tl.int64)
-        own_unary, own_totals = unary + row * num_states * num_variables, totals + row * num_states * num_variables
-        own_values = values + row * num_states * num_slots
-        own_tables = tables + row % table_rows * num_states * num_states * num_tables
+        slot, variable = row * num_states * num_slots, row * num_states * num_variables
+        own, back = (values + slot, totals + variable), (fixed_values + slot, fixed_totals + variable, gradients + slot)
+        graph = (scopes, tables + row % table_rows * num_states * num_states * num_tables, table_of)
         iteration, residual, going = tl.zeros([], tl.int64), tl.full([], float("inf"), unary.dtype.element_ty), True
         while going:
-            _sum_messages(
-                own_unary,
-                own_values,
-                own_totals,
-                by_variable,
-                bounds,
-                num_states,
-                num_variables,
-                num_slots,
-                STATES,
-                BLOCK,
-            )
+            _sum_messages(unary + variable, own, by_variable, bounds, sizes, STATES, BLOCK)
             going = (iteration < max_iter) & (residual >= tol)
             if going:
                 _meet(arrivals + row, 2 * iteration + 1)
-                change = _update(
-                    own_values, own_totals, scopes, own_tables, table_of, mask, row * num_variables,
-                    num_states, num_variables, num_slots, num_tables, damping, MAXIMUM, STATES, BLOCK,
-                )  # fmt: skip
+                change = _update(own, back, graph, mask, row * num_variables, sizes, damping, MODE, STATES, BLOCK)
                 tl.store(changes + row * team + tl.program_id(1), change)
                 _meet(arrivals + row, 2 * iteration + 2)
                 residual = tl.max(tl.load(changes + row * team + members, members < team, 0.0), 0)
@@ -236,7 +243,7 @@ def settle_kernel(
                 elif label >= 0:
                     entries = tl.where((slot & 1) == 1, label * num_states + states, states * num_states + label)
                     score = tl.load(tables + entries * num_tables + tl.load(table_of + (slot >> 1)), real, 0.0)
-                    scores += score - _finite(tl.load(values + slot, real, 0.0))
+                    scores += score - finite(tl.load(values + slot, real, 0.0))
                 tl.debug_barrier()
             tl.store(
                 labels + variable,

@@ -1,7 +1,6 @@
 """Variable elimination in log space (Dechter, 1999), in plain torch.
 
-``scores`` is ``(batch, entries)`` float64: the table of each variable and then of each factor, end to end. Within a
-step the batch is the last axis, which keeps torch's loops long when the states are few.
+Within a step the batch is the last axis, which keeps torch's loops long when the states are few.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,13 +11,11 @@ from torch import Tensor
 
 from gendisc_torch.chain.logspace import finite
 from gendisc_torch.checks import IGNORE
-from gendisc_torch.graph.ordering import Step
-
-Shapes = Sequence[Sequence[int]]
-"""For the variables, and then for each group of factors: ``(count, states, ..., states)``."""
+from gendisc_torch.graph.ordering import Plan, Step
 
 
-def _tables(scores: Tensor, shapes: Shapes) -> list[Tensor]:
+def _tables(scores: Tensor, plan: Plan) -> list[Tensor]:
+    shapes = plan.shapes
     parts = scores.T.contiguous().split([torch.Size(shape).numel() for shape in shapes])
     return [table for part, shape in zip(parts, shapes, strict=True) for table in part.view(*shape, len(scores))]
 
@@ -39,10 +36,9 @@ def _joints(tables: list[Tensor], steps: Sequence[Step]) -> Iterator[tuple[Step,
         yield step, joint
 
 
-def sum_out(scores: Tensor, shapes: Shapes, steps: Sequence[Step], marginals: bool) -> tuple[Tensor, Tensor]:
-    """Return the log partition and, if asked for, its gradient: the marginals of each table, laid out as ``scores``."""
-    tables, conditionals, value = _tables(scores, shapes), [], scores[:, :0].sum(1)
-    given = len(tables)
+def sum_out(scores: Tensor, plan: Plan, marginals: bool) -> tuple[Tensor, Tensor]:
+    tables, conditionals, value = _tables(scores, plan), [], scores[:, :0].sum(1)
+    given, steps = len(tables), plan.steps or ()
     for step, joint in _joints(tables, steps):
         peak = joint.detach().amax(0)
         mass = (joint - finite(peak)).exp()
@@ -68,21 +64,22 @@ def sum_out(scores: Tensor, shapes: Shapes, steps: Sequence[Step], marginals: bo
     return value, torch.cat([found[table].flatten(0, -2) for table in range(given)]).T.contiguous()
 
 
-def trace(scores: Tensor, shapes: Shapes, steps: Sequence[Step], noise: Tensor | None) -> Tensor:
-    """Return ``(1, batch, variables)`` best labels, or draws for ``(variables, states, n, batch)`` Gumbel noise."""
-    tables, joints, (variables, states) = _tables(scores, shapes), [], shapes[0]
-    possible = scores.new_ones(len(scores), dtype=torch.bool)
+def trace(scores: Tensor, plan: Plan, noise: Tensor | None) -> Tensor:
+    tables, joints, (variables, states) = _tables(scores, plan), [], plan.shapes[0]
+    possible, steps = scores.new_ones(len(scores), dtype=torch.bool), plan.steps or ()
     for step, joint in _joints(tables, steps):
         tables.append(joint.amax(0) if noise is None else joint.logsumexp(0))
-        joints.append(joint.flatten(1, -1) if joint.dim() > 2 else joint)
+        joints.append(joint.flatten(1))
         possible = possible & (tables[-1] != -inf) if len(step.variables) == 1 else possible
 
-    rows = torch.arange(len(scores), device=scores.device).expand(1 if noise is None else noise.shape[2], -1)
+    rows = torch.arange(len(scores), device=scores.device).expand(1 if noise is None else len(noise), -1)
     labels = rows.new_empty(variables, *rows.shape)
     for step in reversed(steps):
         place, stride = rows, len(scores)
         for variable in reversed(step.variables[1:]):
             place, stride = place.add(labels[variable], alpha=stride), stride * states
         choices = joints.pop()[:, place]
-        labels[step.variables[0]] = (choices if noise is None else choices + noise[step.variables[0]]).argmax(0)
+        labels[step.variables[0]] = (
+            choices if noise is None else choices + noise[:, :, step.variables[0]].permute(2, 0, 1)
+        ).argmax(0)
     return labels.where(possible, IGNORE).permute(1, 2, 0).contiguous()

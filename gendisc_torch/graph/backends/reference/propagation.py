@@ -4,15 +4,16 @@ What a variable tells a factor, its *cavity*, is its total less that factor's ow
 the cavity is taken to be -inf too. This changes no belief, since the factor has already ruled the state out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from gendisc_torch.chain.logspace import finite, logsumexp
 from gendisc_torch.checks import plainly_readable
-from gendisc_torch.graph.backends.interface import QUEUED, UNDECIDED, Group, Messages, Problem, Schedule
+from gendisc_torch.graph.backends.interface import QUEUED, UNDECIDED, Group, Messages, Pair, Problem, Schedule
 
 
 def sum_messages(problem: Problem, values: Tensor) -> Tensor:
@@ -64,6 +65,20 @@ def _send(scores: Tensor, incoming: Sequence[Tensor], place: int, maximum: bool)
 
 def propagate(problem: Problem, schedule: Schedule, maximum: bool, *, stop: bool = True) -> Messages:
     """Without ``stop`` every iteration is run, as derivatives through them need: they may settle after the values."""
+    return _iterate(problem, schedule, lambda values, totals: update(problem, values, totals, maximum), stop)
+
+
+def propagate_back(problem: Problem, schedule: Schedule, fixed: Pair, gradients: Pair) -> Messages:
+    # A cavity is a total less a message, so its gradient is minus that message's.
+    pull = torch.func.vjp(lambda values: update(problem, values, fixed[1], maximum=False), fixed[0])[1]
+
+    def step(values: Tensor, totals: Tensor) -> Tensor:
+        return -cast(Tensor, pull(gradients[0] + totals[..., problem.scopes] - values)[0])
+
+    return _iterate(problem._replace(unary=gradients[1]), schedule, step, stop=True)
+
+
+def _iterate(problem: Problem, schedule: Schedule, step: Callable[[Tensor, Tensor], Tensor], stop: bool) -> Messages:
     batch, states, _ = problem.unary.shape
     values, totals = problem.unary.new_zeros(batch, states, len(problem.scopes)), problem.unary.clone()
     iterations, residual = values.new_zeros(batch, dtype=torch.long), values.new_full((batch,), inf)
@@ -71,9 +86,10 @@ def propagate(problem: Problem, schedule: Schedule, maximum: bool, *, stop: bool
         going = residual >= (schedule.tol if stop else 0)
         if plainly_readable(going) and not going.any():
             break
-        fresh = update(problem, values, totals, maximum)
-        change = ((fresh - values).abs() / (1 - fresh)).detach().nan_to_num(1).clamp(max=1).where(fresh != values, 0)
-        residual = torch.nn.functional.pad(change.flatten(1), (0, 1)).amax(1).where(going, residual)
+        fresh = step(values, totals)
+        change = ((fresh - values).abs() / (1 + fresh.abs())).detach().nan_to_num(1).clamp(max=1)
+        change = torch.nn.functional.pad(change.where(fresh != values, 0).flatten(1), (0, 1))
+        residual = change.amax(1).where(going, residual)
         values = (fresh + schedule.damping * (finite(values) - finite(fresh))).where(going[:, None, None], values)
         totals, iterations = sum_messages(problem, values), iterations + going
     return Messages(values, totals, iterations, residual)

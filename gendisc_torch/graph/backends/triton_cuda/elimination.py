@@ -1,0 +1,126 @@
+"""Variable elimination, as the plan's ``Program`` lays it out. One program takes an example through all the steps."""
+
+import triton
+import triton.language as tl
+
+from gendisc_torch.graph.backends.triton_cuda.propagation import IMPOSSIBLE, Parts, finite
+from gendisc_torch.kernels.triton_jit import Block, Pointer, Size, kernel
+
+
+@triton.jit
+def _read_step(steps: Pointer, number: Block) -> Parts:
+    """Return the columns of ``Program.steps`` after the first."""
+    own = steps + 7 * number
+    return tl.load(own + 1), tl.load(own + 2), tl.load(own + 3), tl.load(own + 4), tl.load(own + 5), tl.load(own + 6)
+
+
+@triton.jit
+def _sum_rows(
+    joint: Pointer, order: Pointer, sums: Pointer, count: Block, length: Block, ROWS: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    """Set sums[i] = sum_j joint[order[i, j]]."""
+    for first in range(0, count, ROWS):
+        rows, total = first + tl.arange(0, ROWS), tl.zeros([ROWS, TILE // ROWS], tl.float64)
+        for done in range(0, length, TILE // ROWS):
+            columns = done + tl.arange(0, TILE // ROWS)[None, :]
+            inside = (rows < count)[:, None] & (columns < length)
+            total += tl.load(joint + tl.load(order + rows[:, None] * length + columns, inside, 0), inside, 0.0)
+        tl.store(sums + rows, tl.sum(total, 1), rows < count)
+
+
+@kernel
+def eliminate_kernel(
+    tables: Pointer,
+    joints: Pointer,
+    values: Pointer,
+    shares: Pointer,
+    steps: Pointer,
+    terms: Pointer,
+    patterns: Pointer,
+    num_steps: Size,
+    num_states: Size,
+    table_entries: Size,
+    joint_entries: Size,
+    MAXIMUM: tl.constexpr,
+    STATES: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Put each step's sum in ``joints``, its result in ``tables``, and the tables' marginals in any ``shares``."""
+    row, states = tl.program_id(0).to(tl.int64), tl.arange(0, STATES)[:, None]
+    tables += row * table_entries
+    joints += row * joint_entries
+    value = tl.zeros([], tl.float64)
+    for number in range(num_steps):
+        size, first, stop, result, place, root = _read_step(steps, number)
+        for done in range(0, size, TILE // STATES):
+            columns = done + tl.arange(0, TILE // STATES)
+            entries, inside = states * size + columns[None, :], (states < num_states) & (columns < size)[None, :]
+            joint = tl.where(inside, tl.zeros([], tl.float64), IMPOSSIBLE)
+            for term in range(first, stop):
+                within = tl.load(patterns + tl.load(terms + 3 * term + 1) + entries, inside, 0)
+                joint += tl.load(tables + tl.load(terms + 3 * term) + within, inside, 0.0)
+            peak = tl.max(joint, 0)
+            if not MAXIMUM:
+                peak += tl.log(tl.sum(tl.exp(joint - finite(peak)[None, :]), 0))
+            tl.store(joints + place + entries, joint, inside)
+            tl.store(tables + result + columns, peak, columns < size)
+        tl.debug_barrier()
+        if root != 0:
+            value += tl.load(tables + result)
+    tl.store(values + row, value)
+
+    if shares is not None:
+        shares += row * table_entries
+        for back in range(num_steps):
+            size, first, stop, result, place, root = _read_step(steps, num_steps - 1 - back)
+            if root != 0:
+                tl.store(shares + result, (value != IMPOSSIBLE).to(tl.float64))
+                tl.debug_barrier()
+            for done in range(0, size * num_states, TILE):
+                own = done + tl.arange(0, TILE)
+                real, column = own < size * num_states, result + own % size
+                weight = tl.load(shares + column, real, 0.0)
+                ratio = tl.load(joints + place + own, real, 0.0) - finite(tl.load(tables + column, real, 0.0))
+                tl.store(joints + place + own, weight * tl.exp(ratio), real)
+            tl.debug_barrier()
+            for term in range(first, stop):
+                sums, count = shares + tl.load(terms + 3 * term), tl.load(terms + 3 * term + 2)
+                order = patterns + tl.load(terms + 3 * term + 1) + size * num_states
+                length = size * num_states // count
+                if count > 8 * length:
+                    _sum_rows(joints + place, order, sums, count, length, TILE // 4, TILE)
+                else:
+                    _sum_rows(joints + place, order, sums, count, length, 8, TILE)
+            tl.debug_barrier()
+
+
+@kernel
+def trace_kernel(
+    joints: Pointer,
+    noise: Pointer,
+    labels: Pointer,
+    steps: Pointer,
+    members: Pointer,
+    num_rows: Size,
+    num_steps: Size,
+    num_states: Size,
+    width: Size,
+    joint_entries: Size,
+    STATES: tl.constexpr,
+) -> None:
+    """Go back over the steps, and give each variable its best state given the later ones, after adding ``noise``."""
+    draw, states, places = tl.program_id(0).to(tl.int64), tl.arange(0, STATES), tl.arange(0, 32)
+    joints += draw % num_rows * joint_entries
+    labels += draw * num_steps
+    for back in range(num_steps):
+        number = num_steps - 1 - back
+        variable, step = tl.load(steps + 7 * number), _read_step(steps, number)
+        size, place = step[0], step[4]
+        others = tl.load(members + 2 * number * width + places, places < width, 0)
+        strides = tl.load(members + (2 * number + 1) * width + places, places < width, 0)
+        entry = tl.sum(tl.load(labels + others, strides != 0, 0) * strides, 0)
+        scores = tl.load(joints + place + states * size + entry, states < num_states, IMPOSSIBLE)
+        if noise is not None:
+            scores += tl.load(noise + (draw * num_steps + variable) * num_states + states, states < num_states, 0.0)
+        tl.store(labels + variable, tl.minimum(tl.argmax(scores, 0), num_states - 1))
+        tl.debug_barrier()
