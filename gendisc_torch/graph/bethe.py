@@ -35,7 +35,7 @@ def factor_beliefs(problem: Problem, group: Group, values: Tensor, totals: Tenso
     total, weights = mass.sum(1, keepdim=True), weights[:, None, None]
     if problem.mask is not None:
         weights = weights * problem.mask[:, group.scopes].all(2)[:, None]
-    return (mass * (weights / total.where(total != 0, 1))).unflatten(1, group.scores.shape[1:-1])
+    return torch.unflatten(mass * (weights / total.where(total != 0, 1)), 1, group.scores.shape[1:-1])
 
 
 def log_partition(problem: Problem, values: Tensor, totals: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ def trace(graph: Graph, memory_limit: int, backend: str, noise: Tensor | None) -
     return cast(Tensor, run(scores.detach(), *structure, noise))
 
 
-_COPIES = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_COPIES = WeakIdKeyDictionary()
 
 
 def _copy_to_host(scopes: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from gendisc_torch.chain.linear_chain import Reduction
 from gendisc_torch.chain.logspace import finite, log_ratio, widen
+from gendisc_torch.chain.packed import register_container
 from gendisc_torch.checks import IGNORE, require_shape
 from gendisc_torch.graph import bethe, exact, loopy, scoring
 from gendisc_torch.graph.backends.interface import Messages, Problem, Schedule
@@ -277,15 +277,14 @@ class FactorGraph:
         return labels if self.mask is None else labels.where(self.mask, IGNORE)
 
     def _reduce(self, log_probs: Tensor, graph: Graph, reduction: Reduction) -> Tensor:
-        (batch, variables, _), losses = graph.unary.shape, 0.0 - log_probs
-        if reduction == "token_mean":
-            losses = losses.sum() / (
-                torch.sym_max(batch * variables, 1) if graph.mask is None else graph.mask.sum().clamp(min=1)
-            )
-        elif reduction in ("sum", "mean"):
-            losses = losses.sum() / (torch.sym_max(batch, 1) if reduction == "mean" else 1)
-        elif reduction != "none":
+        if reduction not in ("none", "sum", "mean", "token_mean"):
             raise ValueError(f"expected reduction to be none, sum, mean or token_mean, got {reduction!r}")
+        losses = 0.0 - log_probs
+        if reduction == "token_mean":
+            kept = torch.ones_like(graph.unary[..., 0], dtype=torch.bool) if graph.mask is None else graph.mask
+            losses = losses.sum() / kept.sum().clamp(min=1)
+        elif reduction != "none":
+            losses = losses.mean() if reduction == "mean" and losses.shape[0] > 0 else losses.sum()
         return losses.to(self._dtype)
 
 
@@ -307,4 +306,4 @@ def _unflatten(children: Any, settings: Any) -> FactorGraph:
     return _assemble(Graph(unary, factors, masks[0] if masks else None), settings)
 
 
-_pytree.register_pytree_node(FactorGraph, _flatten, _unflatten, serialized_type_name="gendisc_torch.FactorGraph")
+register_container(FactorGraph, _flatten, _unflatten)

@@ -9,22 +9,27 @@ from torch import Tensor, nn
 
 from gendisc_torch.chain.inputs import step_mask
 from gendisc_torch.chain.linear_chain import Reduction
+from gendisc_torch.chain.logspace import working_dtype
 from gendisc_torch.checks import IGNORE, require_shape, require_tensor
 from gendisc_torch.graph.factor_graph import FactorGraph, Settings
 from gendisc_torch.graph.inputs import make_scopes
+from gendisc_torch.layer import Layer
+from gendisc_torch.matrices.layouts import multiply
 
 Structure = Sequence[Tensor]
 
 
-class GraphCRF(nn.Module):
+class GraphCRF(Layer):
     """A conditional random field with one learned table for each group of factors (Sutton and McCallum, 2012).
+
+    Every parameter starts in U(-0.1, 0.1).
 
     Args:
         num_states: The number of states of each variable.
         structure: Each group's ``(factors, arity)`` scopes, as the builders in ``gd.graph`` give them. A call may
             bring its own.
         arities: Each group's arity, if there is no ``structure`` here. By default there is one group of pairs.
-        num_features: If given, the inputs are features, which a linear layer turns into scores.
+        num_features: If given, the inputs are features, which ``weight`` and ``bias`` turn into scores.
         symmetric: Whether a table is the same in any order of its variables, as undirected edges need. By default
             it is so if neither ``structure`` nor ``arities`` is given.
         objective: What :meth:`loss` is: the "likelihood", exact or Bethe's by ``method``, or the "pseudo" one.
@@ -55,18 +60,18 @@ class GraphCRF(nn.Module):
         super().__init__()
         self.num_states, self.objective, self.settings = num_states, objective, Settings(**inference).check()
         self.symmetric = structure is None and arities is None if symmetric is None else symmetric
-        # Not buffers: those are left as raw memory by `to_empty` and by Hugging Face's `from_pretrained`.
+        # Not buffers: DDP would write over those in each step, and exact inference would then read them back.
         self.structure = None if structure is None else [own.clone() for own in _groups(structure)]
         if arities is None:
             arities = [2] if self.structure is None else [scopes.shape[1] for scopes in self.structure]
-        self.linear = None if num_features is None else nn.Linear(num_features, num_states)
-        self.factors = nn.ParameterList(torch.empty((num_states,) * arity) for arity in arities)
+        self.num_features = num_features
+        if num_features is not None:
+            self.weight = nn.Parameter(torch.empty(num_states, num_features))
+            self.bias = nn.Parameter(torch.empty(num_states))
+        self.arities = list(arities)
+        for index, arity in enumerate(arities):
+            self.register_parameter(f"table_{index}", nn.Parameter(torch.empty((num_states,) * arity)))
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Draw every factor's score from U(-0.1, 0.1)."""
-        for table in self.factors:
-            nn.init.uniform_(table, -0.1, 0.1)
 
     def forward(
         self,
@@ -85,17 +90,18 @@ class GraphCRF(nn.Module):
             lengths: ``(batch,)``, instead of ``mask``.
         """
         require_tensor(x, "x")
-        width, kind = (self.num_states, "states") if self.linear is None else (self.linear.in_features, "features")
+        width, kind = (self.num_states, "states") if self.num_features is None else (self.num_features, "features")
         if x.dim() != 3 or x.shape[2] != width:
             raise ValueError(f"expected x of shape (batch, variables, {width} {kind}), got {tuple(x.shape)}")
         groups = self.structure if structure is None else _groups(structure)
         if groups is None:
             raise ValueError("this GraphCRF was made without a structure, so each call must pass structure=")
-        if (given := [own.shape[1] for own in groups]) != (arities := [table.dim() for table in self.factors]):
-            raise ValueError(f"expected a structure whose groups have arities {arities}, got {given}")
+        if (given := [own.shape[1] for own in groups]) != self.arities:
+            raise ValueError(f"expected a structure whose groups have arities {self.arities}, got {given}")
         mask = step_mask(x, mask, lengths)
-        if self.linear is not None:
-            x = self.linear(x if mask is None else x.where(mask[..., None], 0))
+        if self.num_features is not None:
+            weight = self.weight.to(working_dtype(x.dtype, self.weight.dtype))
+            x = multiply(x if mask is None else x.where(mask[..., None], 0), weight.T) + self.bias
         return FactorGraph(x, list(zip(groups, self.tables(), strict=True)), mask=mask, **self.settings._asdict())
 
     def loss(
@@ -110,7 +116,9 @@ class GraphCRF(nn.Module):
     ) -> Tensor:
         """Return the negative log of the ``objective``; see :meth:`FactorGraph.loss`."""
         require_tensor(labels, "labels")
-        if self.linear is not None and labels.dtype != torch.bool:  # what a dropped variable holds must not reach it
+        if (
+            self.num_features is not None and labels.dtype != torch.bool
+        ):  # what a dropped variable holds must not reach it
             require_shape(labels, "labels", x.shape[:2])
             x = x.where((labels != IGNORE)[..., None], 0)
         graph: FactorGraph = self(x, structure=structure, mask=mask, lengths=lengths)
@@ -129,22 +137,26 @@ class GraphCRF(nn.Module):
         return graph.decode()
 
     def tables(self) -> list[Tensor]:
-        """Return each group's scores: the parameters in ``factors``, made symmetric if that was asked for."""
+        """Return each group's scores: the parameters ``table_0``, ``table_1``, ..., made symmetric if need be."""
+        tables = [getattr(self, f"table_{index}") for index in range(len(self.arities))]
         if not self.symmetric:
-            return list(self.factors)
+            return tables
         return [
             torch.stack([table.permute(order) for order in itertools.permutations(range(table.dim()))]).mean(0)
-            for table in self.factors
+            for table in tables
         ]
 
     def extra_repr(self) -> str:
         return f"num_states={self.num_states}, method={self.settings.method!r}, objective={self.objective!r}"
 
+    def _initialize(self, name: str, tensor: Tensor) -> None:
+        nn.init.uniform_(tensor, -0.1, 0.1)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Let the structure follow the parameters to another device."""
         super()._apply(fn, recurse)
-        if self.structure and not self.factors[0].is_meta:
-            self.structure = [scopes.to(self.factors[0].device) for scopes in self.structure]
+        if self.structure and not (table := self.get_parameter("table_0")).is_meta:
+            self.structure = [scopes.to(table.device) for scopes in self.structure]
         return self
 
 

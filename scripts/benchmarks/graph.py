@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from racing import Contender, Race, Work, largest_difference, share_that_differ
+from racing import Contender, Entrant, Race, Work, largest_difference, share_that_differ
 
 import gendisc_torch as gd
 
@@ -132,7 +132,7 @@ def races(device: str) -> Iterator[Race]:
                 chart="loopy marginals on grids" if (task, size) == ("loopy marginals", HEADLINE[0]) else None,
             )
     for size in ("1,4,2", "64,10,2"):
-        entrants = {"gendisc": functools.partial(ours, "exact"), "pgmpy": pgmpy}
+        entrants: dict[str, Entrant] = {"gendisc": functools.partial(ours, "exact"), "pgmpy": pgmpy}
         targets: dict[str, float] = {"pgmpy": 200} if size == "64,10,2" else {}
         yield Race("exact marginals", size, functools.partial(Problem, size, device), entrants, targets=targets)
     for task, sizes in ALONE.items():

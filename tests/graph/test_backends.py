@@ -114,3 +114,10 @@ def test_nothing_waits_for_the_gpu_once_planned(method):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert x.grad.isfinite().all()
+
+    with torch.no_grad():
+        with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+            found = crf(x).marginals(), crf.decode(x)
+        x.normal_()
+        captured.replay()
+        assert torch.equal(found[0], crf(x).marginals()) and torch.equal(found[1], crf.decode(x))

@@ -33,6 +33,17 @@ def tag_sparse(layer, x, y, mask):
     return layer.loss(x, y[mask]), layer.decode(x).values
 
 
+def label_graph(layer, x, y, mask):
+    """The graph joins the steps in a ring, and in a second group each to the next but one."""
+    steps = torch.arange(x.shape[1], device=x.device)
+    structure = [torch.stack([steps, steps.roll(gap)], 1) for gap in (1, 2)]
+    return layer.loss(x, y, structure=structure, mask=mask), layer.decode(x, structure=structure, mask=mask)
+
+
+def graph_crf(lacks=(), **options):
+    return Case(lambda: gd.GraphCRF(K, arities=[2, 2], **options), label_graph, lacks=("onnx", *lacks))
+
+
 def classify(layer, x, y, mask):
     x, y = x.flatten(0, 1), y.where(mask, -100).flatten()
     return layer.loss(x, y), layer(x), layer.predict(x)
@@ -70,6 +81,8 @@ CASES = {
         lacks=("graph", "capture", "transforms", "onnx"),
     ),
     "moving_crf": Case(lambda: gd.LinearCRF(3, K, constraints=bio(), transition_features=True), tag, lacks=("graph",)),
+    "graph_crf": graph_crf(lacks=("capture",), num_features=3),
+    "loopy_graph_crf": graph_crf(method="loopy", symmetric=True, damping=0, max_iter=12, tol=0),
     "hmm": Case(lambda: gd.HMM(gd.emissions.Categorical(5, K)), tag, "symbols"),
     "logistic_regression": Case(lambda: gd.LogisticRegression(3, K), classify),
     "binary_regression": Case(lambda: gd.LogisticRegression(3, 2), classify_in_two),

@@ -49,7 +49,7 @@ def sum_out(scores: Tensor, plan: Plan, marginals: bool) -> tuple[Tensor, Tensor
     if not (marginals and steps):
         return value, scores.new_zeros(len(scores), 0)
 
-    found, possible = {}, (value != -inf).to(scores.dtype)
+    found, possible = dict[int, Tensor](), (value != -inf).to(scores.dtype)
     for number in reversed(range(len(steps))):
         mass, total = conditionals.pop()
         joint = mass * (found.pop(given + number, possible) / total)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gendisc_torch.graph.backends.triton_cuda.propagation import IMPOSSIBLE, Parts, finite
+from gendisc_torch.graph.backends.triton_cuda.propagation import IMPOSSIBLE, Parts, finite, gather
 from gendisc_torch.kernels.triton_jit import Block, Pointer, Size, kernel
 
 
@@ -24,7 +24,7 @@ def _sum_rows(
         for done in range(0, length, TILE // ROWS):
             columns = done + tl.arange(0, TILE // ROWS)[None, :]
             inside = (rows < count)[:, None] & (columns < length)
-            total += tl.load(joint + tl.load(order + rows[:, None] * length + columns, inside, 0), inside, 0.0)
+            total += gather(joint, tl.load(order + rows[:, None] * length + columns, inside, 0), inside, 0.0)
         tl.store(sums + rows, tl.sum(total, 1), rows < count)
 
 
@@ -58,7 +58,7 @@ def eliminate_kernel(
             joint = tl.where(inside, tl.zeros([], tl.float64), IMPOSSIBLE)
             for term in range(first, stop):
                 within = tl.load(patterns + tl.load(terms + 3 * term + 1) + entries, inside, 0)
-                joint += tl.load(tables + tl.load(terms + 3 * term) + within, inside, 0.0)
+                joint += gather(tables + tl.load(terms + 3 * term), within, inside, 0.0)
             peak = tl.max(joint, 0)
             if not MAXIMUM:
                 peak += tl.log(tl.sum(tl.exp(joint - finite(peak)[None, :]), 0))

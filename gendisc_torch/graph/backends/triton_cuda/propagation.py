@@ -24,7 +24,7 @@ def finite(scores: Block) -> Block:
 
 
 @triton.jit
-def _gather(base: Pointer, offsets: Block, inside: Block, other: Block) -> Block:
+def gather(base: Pointer, offsets: Block, inside: Block, other: Block) -> Block:
     """Load a tile. Triton lays lanes along the axis that it takes for contiguous, which must not be the states'.
 
     The hint cannot widen a load, since no pointer is known to be aligned.
@@ -65,14 +65,14 @@ def _sum_messages(
         for done in range(0, tl.max(degree), 4):
             for step in tl.static_range(4):  # so that several loads are in flight
                 slots = tl.load(by_variable + begin + done + step, done + step < degree, 0)
-                total += _gather(values, states * num_slots + slots, inside & (done + step < degree), 0.0)
+                total += gather(values, states * num_slots + slots, inside & (done + step < degree), 0.0)
         tl.store(totals + states * num_variables + variables, total, inside)
 
 
 @triton.jit
 def _cavities(own: Parts, states: Block, slots: Block, variables: Block, inside: Block, sizes: Parts) -> Block:
-    message = _gather(own[0], states * sizes[2] + slots, inside, 0.0)
-    return _gather(own[1], states * sizes[1] + variables, inside, IMPOSSIBLE) - finite(message)
+    message = gather(own[0], states * sizes[2] + slots, inside, 0.0)
+    return gather(own[1], states * sizes[1] + variables, inside, IMPOSSIBLE) - finite(message)
 
 
 @triton.jit
@@ -114,12 +114,12 @@ def _update(
 
         new = tl.full([STATES, BLOCK], 0.0 if MODE == "back" else IMPOSSIBLE, old.dtype)
         for to in range(num_states):
-            joint = cavity + _gather(tables, entries + to * stride, inside, 0.0)
+            joint = cavity + gather(tables, entries + to * stride, inside, 0.0)
             peak = tl.max(joint, 0)[None, :]
             mass = tl.exp(joint - finite(peak))
             total = tl.sum(mass, 0)[None, :]
             if MODE == "back":
-                gradient = _gather(back[2], to * num_slots + (slots ^ 1), live, 0.0)
+                gradient = gather(back[2], to * num_slots + (slots ^ 1), live, 0.0)
                 gradient += finite(_cavities(own, to, slots ^ 1, senders, live, sizes))
                 new += mass * (gradient / tl.maximum(total, 0.5))
             else:
