@@ -70,8 +70,9 @@ def require_tensor(given: object, name: str) -> None:
 def require_shape(tensor: Tensor, name: str, *shapes: Sequence[int]) -> None:
     """Raise a ``ValueError`` unless ``tensor`` has one of ``shapes``."""
     require_tensor(tensor, name)
+    found = tensor.shape
     for shape in shapes:
-        if tensor.dim() == len(shape) and tensor.shape == shape:
+        if len(found) == len(shape) and found == shape:
             return
     expected = " or ".join(dict.fromkeys(str(tuple(shape)) for shape in shapes))
     raise ValueError(f"expected {name} of shape {expected}, got {tuple(tensor.shape)}")
@@ -81,6 +82,16 @@ def require_device(tensor: Tensor, name: str, device: torch.device) -> None:
     """Raise a ``ValueError`` unless ``tensor`` is on ``device``."""
     if tensor.device != device:
         raise ValueError(f"expected {name} on {device}, got {tensor.device}")
+
+
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return ``tensor.to(dtype)``. At small sizes, a call into torch that does nothing costs as much as any other."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """Return ``tensor`` out of reach of backward; see :func:`as_dtype`."""
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def as_integers(tensor: Tensor, name: str) -> Tensor:

@@ -1,7 +1,7 @@
 """The distribution over tag sequences that the HMM and the CRF share."""
 
 from dataclasses import dataclass
-from math import inf
+from math import inf, isnan
 from typing import Any, Generic, Literal
 
 import torch
@@ -13,7 +13,7 @@ from gendisc_torch.chain.backends.interface import Counts, Messages, Scores
 from gendisc_torch.chain.inputs import LIMIT, aligned_values, make_scores, step_tags
 from gendisc_torch.chain.logspace import log_ratio
 from gendisc_torch.chain.packed import Packed, Steps, like, register_container, visible
-from gendisc_torch.checks import exports_onnx, readable, require, require_labels, require_shape
+from gendisc_torch.checks import detached, exports_onnx, readable, require, require_labels, require_shape
 from gendisc_torch.kernels import BackendName, choose
 from gendisc_torch.kernels.registration import needs_grad, needs_plain_torch
 
@@ -96,7 +96,7 @@ class LinearChain(Generic[Steps]):
         else:
             losses = self._value(scores, gold)
             # A backend answers a tag out of range with NaN, which is cheaper to look for than the tag.
-            if readable(losses) and not needs_plain_torch() and losses.isnan().any():
+            if readable(losses) and not needs_plain_torch() and isnan(losses.numpy(force=True).sum()):
                 require_labels(gold.where(scores.kept(), 0), scores.num_tags, "tags")
         if reduction == "none":
             return losses.to(self._dtype, copy=True)  # a copy may be changed in place; backward reads the original
@@ -229,8 +229,9 @@ class LinearChain(Generic[Steps]):
         return ops.scan(self.backend, scores, tags, both, maximum=False).value
 
     def _constant(self) -> Scores:
-        emissions, transitions, start, end, mask, offsets = self._scores
-        return Scores(emissions.detach(), transitions.detach(), start.detach(), end.detach(), mask, offsets)
+        scores = self._scores
+        emissions, transitions, start, end = map(Tensor.detach if needs_plain_torch() else detached, scores[:4])
+        return Scores(emissions, transitions, start, end, scores.mask, scores.offsets)
 
     def _constant_scan(self, maximum: bool) -> tuple[Scores, Messages]:
         scores = self._constant()

@@ -2,18 +2,21 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import final
 
 import torch
 from torch import Tensor
 
 from gendisc_torch import matrices
-from gendisc_torch.checks import exports_onnx
+from gendisc_torch.checks import as_dtype, exports_onnx, plainly_readable
 from gendisc_torch.emissions.base import Statistics
 from gendisc_torch.emissions.feature_maps import LogLinear, OneHot
 from gendisc_torch.emissions.frequencies import Frequencies
 from gendisc_torch.emissions.tabulated import Tabulated
 from gendisc_torch.matrices import Shares
+
+_FEW = 2**14  # up to this many scores, looking them up is quicker than setting up a sparse product
 
 
 @final
@@ -38,7 +41,12 @@ class Categorical(Tabulated):
         return super().log_linear()._replace(feature_map=copy.deepcopy(self.one_hot))
 
     def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
-        rows, table = self.one_hot.rows(x, wait), self.theta().flatten(0, -2)
+        table = self.theta().flatten(0, -2)
+        simple = x.dtype == torch.int64 and plainly_readable(x) and not table.requires_grad
+        if simple and x.shape[1] == 1 and x.shape[0] * table.shape[0] <= _FEW:
+            with suppress(RuntimeError):  # a symbol out of range, which is named below
+                return as_dtype(table.T.gather(0, x.expand(-1, table.shape[0])), dtype)
+        rows = self.one_hot.rows(x, wait)
         if not exports_onnx():
             return matrices.log_product(rows, table, dtype)
         # ONNX has neither sparse products nor assertions, so a bad symbol, which has been clamped, gives NaN.

@@ -5,6 +5,7 @@ residuals r, its missing ones are normal with covariance inverse(P_mm) and mean 
 that mean gives the marginal's quadratic form, and EM's statistics.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any, cast
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gendisc_torch import kernels, matrices
+from gendisc_torch.chain.logspace import working_dtype
 from gendisc_torch.checks import exports_onnx, plainly_readable
 from gendisc_torch.kernels.registration import Gradients, Operator, differentiate_plainly, needs_plain_torch
 from gendisc_torch.matrices import Shares
@@ -25,7 +27,7 @@ def scores(x: Tensor, means: Tensor, roots: Tensor, tied: bool) -> Tensor:
     """Return the ``(rows, classes)`` log-densities of each row's observed values. If ``tied``, the roots are equal."""
     if exports_onnx():  # which has no Cholesky factorisation, so that a missing value gives NaN
         return _block_scores(x, means, roots, None, roots) + _peaks(roots)
-    if tied and plainly_readable(x) and x.isfinite().all():
+    if tied and plainly_readable(x) and math.isfinite(x.detach().sum(dtype=working_dtype(x.dtype))):
         return _tied_scores(x, means, roots[0]) + _peaks(roots)
     if needs_plain_torch():
         return _plain_scores(x, means, roots) + _peaks(roots)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gendisc_torch import matrices
 from gendisc_torch.chain.logspace import finite
-from gendisc_torch.checks import exports_onnx, may_hold
+from gendisc_torch.checks import exports_onnx, may_hold, plainly_readable
 from gendisc_torch.emissions.base import Statistics
 from gendisc_torch.emissions.estimates import (
     Estimate,
@@ -24,9 +24,11 @@ from gendisc_torch.emissions.family import Family
 from gendisc_torch.emissions.feature_maps import Identity, LogLinear, Presence
 from gendisc_torch.emissions.frequencies import Frequencies
 from gendisc_torch.emissions.tabulated import Tabulated
+from gendisc_torch.kernels.registration import needs_plain_torch
 from gendisc_torch.matrices import ArrayLike, Shares
 
 _COUNTS = "counts are finite and not negative"
+_TABULATED = 1024
 
 
 @final
@@ -42,7 +44,7 @@ class Multinomial(Tabulated):
         alpha: Added to every count. None means 1, and 0 in a fit without labels.
     """
 
-    takes_sparse = True
+    takes_sparse, has_temporaries = True, False
 
     def __init__(self, num_features: int, num_classes: int, *, alpha: float | None = None) -> None:
         super().__init__(num_features, num_classes)
@@ -191,6 +193,7 @@ class Poisson(Family):
     def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
         """Work in float64, since with large counts the three terms all but cancel."""
         x, gaps = _split(x, matrices.require_range(x, inf, _COUNTS, wait=wait))
+        x = x if matrices.is_sparse(x) else x.double()
         log_rates, factorials = self.log_rates().flatten(0, -2), _log_factorial(matrices.entries(x).double())
         scores = matrices.log_product(x, log_rates, torch.float64, missing=False)
         if matrices.is_sparse(x):
@@ -215,6 +218,14 @@ def _overall_rates(statistics: Statistics) -> Tensor:
 
 
 def _log_factorial(counts: Tensor) -> Tensor:
+    if (
+        plainly_readable(counts)
+        and counts.numel() > 4 * _TABULATED
+        and not (counts.requires_grad or needs_plain_torch())
+    ):
+        whole = counts.clamp(max=_TABULATED - 1).long()
+        if torch.equal(whole.double(), counts):  # looking up is several times as quick
+            return torch.arange(1, _TABULATED + 1, dtype=counts.dtype, device=counts.device).lgamma().take(whole)
     if not exports_onnx():
         return (counts + 1).lgamma()
     # ONNX has no lgamma. Stirling's series at 16 and above is exact to 1e-11.

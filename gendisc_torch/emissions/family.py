@@ -9,9 +9,21 @@ from torch import Tensor
 
 from gendisc_torch import matrices
 from gendisc_torch.chain.logspace import working_dtype
-from gendisc_torch.checks import BadValue, as_integers, refuse, require_device, require_labels, require_weights
+from gendisc_torch.checks import (
+    BadValue,
+    as_integers,
+    readable,
+    refuse,
+    require_device,
+    require_labels,
+    require_weights,
+)
 from gendisc_torch.emissions.base import Emission, Statistics
+from gendisc_torch.kernels import cpu_threads
+from gendisc_torch.kernels.registration import needs_grad, needs_plain_torch
 from gendisc_torch.matrices import Shares
+
+_BLOCK = 2**17
 
 
 class Family(Emission):
@@ -19,6 +31,7 @@ class Family(Emission):
 
     precision: Tensor
     takes_sparse = False
+    has_temporaries = True  # whether scoring makes tensors of the size of x
 
     def __init__(self, num_features: int | None, num_classes: int) -> None:
         super().__init__(num_classes)
@@ -32,18 +45,11 @@ class Family(Emission):
 
     def forward(self, x: Tensor) -> Tensor:
         rows, batch = self._rows(x)
-        try:
-            scores = self._scores(rows, working_dtype(x.dtype, self.precision.dtype), wait=False)
-        except BadValue as error:
-            raise matrices.located(error, batch, self.num_features) from None
+        scores = self._checked_scores(rows, batch, working_dtype(x.dtype, self.precision.dtype), False)
         return scores if len(batch) == 1 else scores.reshape(*batch, self.num_classes)
 
     def fitting_scores(self, x: Tensor) -> Tensor:
-        rows, batch = self._rows(x)
-        try:
-            return self._scores(rows, torch.float64, wait=True)
-        except BadValue as error:
-            raise matrices.located(error, batch, self.num_features) from None
+        return self._checked_scores(*self._rows(x), torch.float64, True)
 
     def statistics(self, x: Tensor, weights: Tensor, *, sample_weight: Tensor | None = None) -> Statistics:
         """Check ``x`` and count it.
@@ -101,9 +107,31 @@ class Family(Emission):
     def _sample(self, classes: Tensor, generator: torch.Generator | None) -> Tensor:
         """Draw ``(rows, features)``."""
 
+    def _checked_scores(self, x: Tensor, batch: Sequence[int], dtype: torch.dtype, wait: bool) -> Tensor:
+        first = 0
+        try:
+            if (size := self._block_size(x)) is None:
+                return self._scores(x, dtype, wait=wait)
+            blocks = []
+            for first in range(0, len(x), size):
+                blocks.append(self._scores(x[first : first + size], dtype, wait=wait))
+            return torch.cat(blocks)
+        except BadValue as error:
+            error = error.moved(lambda place: [first + place[0], *place[1:]])
+            raise matrices.located(error, batch, self.num_features) from None
+
+    def _block_size(self, x: Tensor) -> int | None:
+        """Return how many rows to score at once on the CPU, so that temporaries stay in its cache. None means all."""
+        if not (self.has_temporaries and readable(x) and x.numel() > 4 * _BLOCK) or matrices.is_sparse(x):
+            return None
+        if needs_plain_torch() or needs_grad(x, *self.parameters()):
+            return None
+        entries = max(_BLOCK * cpu_threads(), 8 * sum(table.value.numel() for table in self.estimates()))
+        return max(1, entries // x.shape[1])
+
     def _rows(self, x: Tensor) -> tuple[Tensor, Sequence[int]]:
         rows, batch = matrices.as_rows(x, self.num_features)
         require_device(x, "x", self.precision.device)
-        if matrices.is_sparse(x) and not self.takes_sparse:
+        if not self.takes_sparse and matrices.is_sparse(x):
             raise TypeError(f"{type(self).__name__} takes dense x, in which NaN is missing and 0 is a value")
         return rows, batch

@@ -96,11 +96,12 @@ class OneHot(FeatureMap):
         return Rows(torch.arange(0, rows * width + 1, width, device=x.device), columns.flatten(), observed)
 
     def _plainly_valid(self, x: Tensor, wait: bool) -> bool:
-        """Return whether a pass or two show ``x`` to be integers in range."""
-        if x.is_floating_point() or not (wait or plainly_readable(x)) or x.numel() == 0:
+        """Return whether a pass or two show ``x`` to be whole numbers in range."""
+        if not (wait or plainly_readable(x)) or x.numel() == 0:
             return False
-        least, most = (int(bound) for bound in x.aminmax())
-        return least >= 0 and (most < min(self.sizes) or bool((x < self.bounds[1]).all()))
+        least, most = x.aminmax()
+        inside = least.item() >= 0 and (most.item() < min(self.sizes) or bool((x.amax(0) < self.bounds[1]).all()))
+        return inside and (not x.is_floating_point() or not x.frac().amax())
 
 
 class Quadratic(FeatureMap):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gendisc_torch import matrices
-from gendisc_torch.checks import plainly_readable, refuse, require, require_shape
+from gendisc_torch.checks import as_dtype, detached, plainly_readable, refuse, require, require_shape
 from gendisc_torch.emissions import correlated
 from gendisc_torch.emissions.base import Statistics
 from gendisc_torch.emissions.covariances import Diagonal, Full, Spread
@@ -57,6 +57,10 @@ class Gaussian(Family):
             if covariance == "full"
             else Diagonal(count, num_features if covariance == "diag" else 1)
         )
+
+    @property
+    def has_temporaries(self) -> bool:  # type: ignore[override]
+        return self.kind == "full" and self.tied
 
     @classmethod
     def from_moments(cls, means: ArrayLike, covariances: ArrayLike, *, tied: bool = False, **options: float) -> Self:
@@ -148,14 +152,16 @@ class Gaussian(Family):
     def _scores(self, x: Tensor, dtype: torch.dtype, *, wait: bool) -> Tensor:
         means, roots = self._parameters_by_class()
         if self.kind != "full":  # float32 would round large integers
-            scores = matrices.normal_scores(x.to(dtype if x.is_floating_point() else torch.float64), means, roots)
+            scores = matrices.normal_scores(
+                as_dtype(x, dtype if x.is_floating_point() else torch.float64), means, roots
+            )
         else:
             scores = correlated.scores(x, means, roots, self.tied and len(means) == self.num_classes)
         # An infinite value spoils its scores, which are fewer to search. On CUDA it is left at that.
-        if not (wait or plainly_readable(scores)) or math.isfinite(scores.detach().sum()):
-            return scores.to(dtype)
+        if not (wait or plainly_readable(scores)) or math.isfinite(detached(scores).sum()):
+            return as_dtype(scores, dtype)
         require(~x.isinf(), x, "x", _FINITE, wait=wait)
-        return scores.to(dtype)
+        return as_dtype(scores, dtype)
 
     def _statistics(self, x: Tensor, shares: Shares) -> Statistics:
         weight, mean, scatter = matrices.centred_moments(x, shares)
@@ -188,6 +194,8 @@ class Gaussian(Family):
     def _parameters_by_class(self) -> tuple[Tensor, Tensor]:
         """Return a mean and a root for each class, of each restart in turn."""
         means, roots = self.mean(), self.covariance()
+        if means.dim() == 2 and roots.shape[:2] == means.shape:
+            return means, roots
         if self.kind == "full":
             return means.flatten(0, -2), roots.expand(*means.shape, -1).flatten(0, -3)
         return means.flatten(0, -2), roots.expand_as(means).flatten(0, -2)

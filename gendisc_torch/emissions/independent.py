@@ -114,7 +114,8 @@ class Independent(Family):
         """Apply ``work`` to each part and its columns of ``x``."""
         indices = self.order.split([len(some) for some in self.columns])
         for (_, part), columns, index, single in zip(self._named(), self.columns, indices, self.single, strict=True):
-            own = matrices.select_columns(x, index)
+            in_a_run = not matrices.is_sparse(x) and columns == list(range(columns[0], columns[-1] + 1))
+            own = x[:, columns[0] : columns[-1] + 1].contiguous() if in_a_run else matrices.select_columns(x, index)
             if matrices.is_sparse(own) and (single or not getattr(part, "takes_sparse", False)):
                 own = own.to_dense()
             try:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gendisc_torch.checks import BadValue, plainly_readable, refuse, require
+from gendisc_torch.checks import BadValue, as_dtype, detached, plainly_readable, refuse, require
 
 
 def is_sparse(x: Tensor) -> bool:
@@ -33,14 +33,15 @@ def require_features(x: Tensor, num_features: int) -> None:
     """Raise an error unless ``x`` is a dense ``(..., features)`` or a CSR ``(rows, features)`` tensor."""
     if not isinstance(x, Tensor) or x.layout not in (torch.strided, torch.sparse_csr):
         raise TypeError(f"expected x as a dense or sparse CSR tensor, got {getattr(x, 'layout', type(x).__name__)}")
-    if x.shape[-1:] != (num_features,) or (is_sparse(x) and x.dim() != 2):
+    rank = x.dim()
+    if rank == 0 or x.shape[-1] != num_features or (rank != 2 and is_sparse(x)):
         raise ValueError(f"expected x with {num_features} features on its last axis, got shape {tuple(x.shape)}")
 
 
 def as_rows(x: Tensor, num_features: int | None) -> tuple[Tensor, Sequence[int]]:
     """Return ``(..., num_features)`` as a matrix, and the axes that its rows stand for. None means single numbers."""
     if num_features is None and isinstance(x, Tensor) and x.layout == torch.strided:
-        x = x[..., None]
+        return x.reshape(-1, 1), x.shape
     require_features(x, num_features or 1)
     return x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), x.shape[:-1]
 
@@ -67,13 +68,13 @@ def require_range(x: Tensor, high: float, rule: str, *, wait: bool) -> bool:
 
     With ``wait`` the error names the entry on every device, and without it only on the CPU.
     """
-    values = entries(x).detach()
+    values = detached(entries(x))
     named = wait or plainly_readable(values)
     if values.numel() == 0:
         return False
     if named:  # one pass clears most data
-        least, most = (bound.item() for bound in values.aminmax())
-        if 0 <= least <= most <= high and most < inf:
+        least, most = values.aminmax()
+        if 0 <= least.item() <= (largest := most.item()) <= high and largest < inf:
             return False
     bad = (values < 0) | (values > high) | (values == inf)
     if named:
@@ -119,8 +120,11 @@ def concatenate(parts: Sequence[Tensor]) -> Tensor:
 
 def multiply(x: Tensor, table: Tensor) -> Tensor:
     """Return ``x @ table`` in the dtype of ``table``, under autocast too."""
-    with torch.autocast(x.device.type, enabled=False):
-        return x.to(table.dtype) @ table
+    x, device = as_dtype(x, table.dtype), x.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return x @ table
+    with torch.autocast(device, enabled=False):
+        return x @ table
 
 
 def _for_each_entry(x: Tensor, by_row: Tensor) -> Tensor:

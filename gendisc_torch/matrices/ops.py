@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gendisc_torch import kernels
-from gendisc_torch.checks import exports_onnx, may_hold
+from gendisc_torch.checks import as_dtype, exports_onnx, may_hold
 from gendisc_torch.kernels.registration import Gradients, Operator, differentiate_plainly, needs_plain_torch
 from gendisc_torch.matrices.backends import reference
 from gendisc_torch.matrices.backends.interface import Backend, Rows, Shares
@@ -32,7 +32,7 @@ def log_product(
     """
     if isinstance(x, Rows) or is_sparse(x):
         return _multiply_rows(_rows(x), table, dtype)
-    x, table = x.where(~x.isnan(), 0) if missing else x, table.T.to(dtype)
+    x, table = x.where(~x.isnan(), 0) if missing else x, as_dtype(table.T, dtype)
     if finite or not may_hold(impossible := table.isneginf()):
         return multiply(x, table)
     return multiply(x, table.where(~impossible, 0)).masked_fill(multiply(x, impossible.to(dtype)) > 0, -inf)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gendisc_torch import matrices
 from gendisc_torch.chain.logspace import logsumexp
-from gendisc_torch.checks import IGNORE, as_integers, require_labels, require_shape, require_weights
+from gendisc_torch.checks import IGNORE, as_integers, plainly_readable, require_labels, require_shape, require_weights
 from gendisc_torch.matrices import ArrayLike
 from gendisc_torch.models.base import Model
 
@@ -20,6 +20,8 @@ class Classifier(Model):
         """Return each row's most probable class, the lowest if tied, and -100 if none is possible."""
         with torch.no_grad():
             best, classes = self._ranking(x).max(-1)
+        if plainly_readable(best) and best.numpy().min(initial=0) > -inf:
+            return classes
         return classes.where(best > -inf, IGNORE)
 
     def predict_proba(self, x: ArrayLike) -> Tensor:

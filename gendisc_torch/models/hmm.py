@@ -9,7 +9,7 @@ from gendisc_torch import matrices
 from gendisc_torch.chain import LinearChain, Packed, TagConstraints
 from gendisc_torch.chain.logspace import finite, logsumexp, working_dtype
 from gendisc_torch.chain.packed import Steps, like, values_of
-from gendisc_torch.checks import require_shape
+from gendisc_torch.checks import as_dtype, require_shape
 from gendisc_torch.emissions import Emission
 from gendisc_torch.fitting import em
 from gendisc_torch.matrices import ArrayLike
@@ -67,7 +67,11 @@ class HMM(MarkovModel):
         start, scores = self.start() if state is None else state, self.emission(values_of(x))
         dtype = working_dtype(scores.dtype)
         return LinearChain(
-            like(x, scores), self.transitions().to(dtype), start=start.to(dtype), mask=mask, backend=self.backend
+            like(x, scores),
+            as_dtype(self.transitions(), dtype),
+            start=as_dtype(start, dtype),
+            mask=mask,
+            backend=self.backend,
         )
 
     def log_prob(self, x: Tensor | Packed, *, mask: Tensor | None = None, lengths: Tensor | None = None) -> Tensor:

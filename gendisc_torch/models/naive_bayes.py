@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 from gendisc_torch import matrices
 from gendisc_torch.chain.logspace import log_normalize, logsumexp, working_dtype
-from gendisc_torch.checks import require_weights
+from gendisc_torch.checks import as_dtype, require_weights
 from gendisc_torch.emissions import Bernoulli, Categorical, Emission, Gaussian, Multinomial, Statistics
 from gendisc_torch.emissions.estimates import require_possible
 from gendisc_torch.emissions.frequencies import Frequencies
@@ -47,7 +47,7 @@ class NaiveBayes(GenerativeModel, Classifier):
     def log_joint(self, x: ArrayLike) -> Tensor:
         """Return ``(rows, classes)`` log p(x, y)."""
         prior, scores = self.prior(), self.emission(self._tensor(x))
-        joint: Tensor = scores + prior.to(working_dtype(scores.dtype))
+        joint: Tensor = scores + as_dtype(prior, working_dtype(scores.dtype))
         return joint
 
     def log_prob(self, x: ArrayLike) -> Tensor:

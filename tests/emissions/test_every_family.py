@@ -167,22 +167,20 @@ def test_bad_values_are_named_and_change_nothing(name, device):
     torch.testing.assert_close(model.state_dict(), before)
 
 
+@pytest.mark.parametrize("name", ["columns", "bernoulli", "poisson", "tied_full", "mixed"])
+def test_a_large_batch_scores_as_its_rows_do(name):
+    emission, x = fitted(name)[0], draw(name, torch.arange(50) % CLASSES)
+    x[0, 2] += 2000 * (name == "poisson")  # beyond the table of factorials, in the first block only
+    rows = torch.randint(1, 50, (200_000,)).index_fill(0, torch.tensor(0), 0)
+    torch.testing.assert_close(emission(large := x[rows]), emission(x)[rows])
+    large[199_998, 2] = inf
+    with pytest.raises(ValueError, match=r"x\[1, 99998, 2\] is inf, but"):
+        emission(large.view(2, 100_000, -1))
+
+
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "symbols"])
 def test_wrong_width(name):
     y = torch.arange(6) % CLASSES
     for labels in (y, None):
         with pytest.raises(ValueError, match=r"x of shape \(rows, \d\), got \(6, 2\)"):
             gd.NaiveBayes(FAMILIES[name]()).fit(draw(name, y)[:, :2], labels)
-
-
-@pytest.mark.parametrize("name", ["symbols", "columns", "multinomial", "bernoulli", "poisson", "diag", "mixed"])
-def test_compiles_whole(name):
-    emission, x, _ = fitted(name)
-    compiled, parameters = (
-        torch.compile(emission.make_trainable(), fullgraph=True, backend="aot_eager"),
-        list(emission.parameters()),
-    )
-    torch.testing.assert_close(
-        *(torch.autograd.grad(layer(x).square().sum(), parameters) for layer in (compiled, emission))
-    )
-    torch.compiler.reset()

@@ -24,6 +24,11 @@ def tag(layer, x, y, mask):
     return layer.loss(x, y, mask=mask), layer.decode(x, mask=mask)
 
 
+def attend(layer, x, y, mask):
+    chain = layer(x, mask=mask)
+    return (chain.marginals() * y[..., None].eq(1)).square().mean() + chain.entropy().mean(), chain.log_partition()
+
+
 def tag_like_torchcrf(layer, x, y, mask):
     return (-layer(x, y, mask, reduction="mean"),)  # its decode gives lists
 
@@ -73,6 +78,7 @@ def emission(name, missing=0.15):
 CASES = {
     "crf": Case(lambda: gd.CRF(K), tag),
     "constrained_crf": Case(lambda: gd.CRF(K, constraints=bio()), tag),
+    "attention": Case(lambda: gd.CRF(K, constraints=bio()), attend, lacks=("onnx",)),
     "torchcrf": Case(lambda: torchcrf.CRF(K, batch_first=True), tag_like_torchcrf, lacks=("onnx",)),
     "bilstm_crf": Case(
         lambda: gd.BiLSTMCRF(3, K, hidden_size=4, dropout=0),
