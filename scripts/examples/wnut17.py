@@ -1,12 +1,13 @@
 """Fine-tune a pretrained encoder on WNUT-17 under Lightning, with a CRF head and with a softmax head.
 
-Usage: python scripts/examples/wnut17.py WNUT17_FOLDER [--encoder NAME] [--heads crf softmax] [--seeds 0 1 2]
+Usage: python scripts/examples/wnut17.py WNUT17_FOLDER [--encoder NAME] [--heads crf softmax] [--seeds 0 1] [--steps N]
 """
 
 import argparse
 import statistics
 import time
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ FILES = {"train": "wnut17train.conll.gz", "dev": "emerging.dev.conll", "test": "
 KINDS = ["corporation", "creative-work", "group", "location", "person", "product"]
 LABELS = ["O", *(f"{letter}-{kind}" for kind in KINDS for letter in "BI")]
 BIO = gd.TagConstraints.from_labels(LABELS, "BIO")
+QUIET: Any = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
 
 
 class Tagger(lightning.LightningModule):
@@ -88,10 +90,11 @@ def time_steps(tagger: Tagger, batches: DataLoader[Any], device: torch.device) -
 
     def crf_alone(batch: dict[str, Tensor]) -> None:
         logits = torch.randn(*batch["labels"].shape, len(LABELS), device=device, requires_grad=True)
-        torch.autograd.backward(apply_head(tagger.model.crf, logits, batch["labels"], batch["word_mask"])[:1])  # type: ignore[arg-type]
+        loss: Any = apply_head(tagger.model.crf, logits, batch["labels"], batch["word_mask"])[0]
+        loss.backward()
 
     optimizer = torch.optim.AdamW(tagger.to(device).train().parameters(), lr=1e-6)
-    moved = [{name: own.to(device) for name, own in batch.items()} for batch, _ in zip(batches, range(50))]  # noqa: B905
+    moved = [{name: own.to(device) for name, own in batch.items()} for batch in islice(batches, 50)]
     whole = statistics.median(seconds(step, batch) for batch in moved)
     if tagger.head != "crf":
         return f"step {whole * 1e3:.2f} ms"
@@ -113,9 +116,7 @@ def main() -> None:
         for head in given.heads:
             lightning.seed_everything(seed, verbose=False)
             tagger = Tagger(given.encoder, head)
-            trainer = lightning.Trainer(
-                devices=1, max_steps=given.steps, logger=False, enable_checkpointing=False, enable_progress_bar=False
-            )
+            trainer = lightning.Trainer(devices=1, max_steps=given.steps, **QUIET)
             trainer.fit(tagger, data["train"])
             for name in ("dev", "test"):
                 found = trainer.test(tagger, data[name], verbose=False)[0]

@@ -44,7 +44,7 @@ def answer(layer, x, mask):
 
 @every_case("onnx")
 def test_export(name):
-    x, _, mask = batch(name, 2, 6, missing=0)
+    x, _, mask = batch(name, 1 if "crf" in name else 2, 6, missing=0)  # examples of one row are common
     exported = Exported(Deployed(ready(name).layer, answer), x.detach(), mask)
     for size, length in [(1, 1), (5, 23)]:
         exported.check(*batch(name, size, length, missing=0 if name == "full" else None)[::2])
