@@ -125,7 +125,7 @@ def run_race(race: Race, problem: Any, names: list[str], seconds: float | None, 
             results[name] |= memory | _summary([last], contender.share)
         except ModuleNotFoundError as missing:
             results[name] = {"left_out": f"{missing.name} is not installed"}
-        except Exception as failure:  # whatever one library does, the others still run
+        except (Exception, SystemExit) as failure:  # whatever one library does, the others still run
             results[name] = {"left_out" if "out of memory" in str(failure).lower() else "failure": describe(failure)}
         torch.cuda.empty_cache()  # JAX cannot use what torch's allocator holds
     yield results

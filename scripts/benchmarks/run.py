@@ -97,6 +97,7 @@ def work_through(
                     results, ended = message or results, message is None
             if not ended:
                 worker.kill()
+                worker.join()  # until it has let go of the device
                 worker = None
             yield number, results, hardware
     finally:
@@ -144,10 +145,10 @@ def main(arguments: argparse.Namespace) -> None:
 
 def parse() -> Any:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, groups = parser.add_argument, [name for name in GROUPS if Path(__file__).with_name(f"{name}.py").exists()]
+    add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--json", type=Path, help="write the figures here, after every row; tables.py reads them")
-    add("--groups", nargs="+", choices=groups, default=groups, help="these, in this order")
+    add("--groups", nargs="+", choices=GROUPS, default=GROUPS, help="these, in this order")
     add("--match", default="", metavar="REGEX", help="only rows whose task and size match, as in 'loss 32,128'")
     add("--headline", action="store_true", help="only the headline rows")
     add("--quick", action="store_true", help="only each task's smallest size")

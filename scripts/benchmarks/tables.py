@@ -115,7 +115,7 @@ def markdown(runs: dict[str, Row]) -> Iterator[str]:
 
 
 def chart(runs: dict[str, Row], path: Path) -> None:
-    """Draw each charted row's speed as a multiple of its fastest peer's, and name the slowest peer too."""
+    """Draw each charted row's speed as a multiple of its fastest peer's, and name the slowest of its targets too."""
     from matplotlib.figure import Figure
 
     charted = [
@@ -128,7 +128,8 @@ def chart(runs: dict[str, Row], path: Path) -> None:
         for label, row in rows.items():
             names, ratio = list(ratios(row, False)), min(ratios(row, False).values())
             panel.barh(labels.index(label), ratio - 1, 0.6, left=1, color="#2a6f97" if ratio >= 1 else "#c8553d")
-            for offset, name, colour in [(1, names[0], "black"), (-8, names[-1], "grey")][: len(names)]:
+            names = names[:1] + [name for name in names[1:] if name in row["targets"]][-1:]
+            for offset, name, colour in zip((1, -8), names, ("black", "grey"), strict=False):
                 place = max(ratio, 1), labels.index(label)
                 shift = (4, offset if len(names) > 1 else -3)
                 panel.annotate(against(row, [name]), place, shift, textcoords="offset points", size=8, color=colour)

@@ -11,7 +11,7 @@ Array = np.ndarray[Any, Any]
 Token = Mapping[str, Any] | Collection[str]
 
 _TEXT = (str, bytes)
-_FEW = 200  # tokens, among which too few entries repeat to be worth numbering
+_FEW = 100  # tokens, among which too few entries repeat to be worth numbering
 _LARGEST = 1e15
 """The largest value. A sum of squares must stay within float32."""
 
