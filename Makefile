@@ -30,8 +30,9 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-# Only dynamax's inference modules are used, and they need none of its dependencies but JAX.
+# What is used of dynamax and PGMax needs none of their other dependencies. PGMax's `tests` package would hide ours.
 .venv/.benchmark: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[benchmark]'
-	$(BIN)/python -m pip install --quiet --no-deps dynamax
+	$(BIN)/python -m pip install --quiet --no-deps dynamax pgmax
+	rm -rf .venv/lib/*/site-packages/tests
 	touch $@
