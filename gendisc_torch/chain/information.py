@@ -22,7 +22,7 @@ def divergence(backend: str, p: Scores, q: Scores) -> Tensor:
     if p.per_step != q.per_step:
         p, q = p.by_step(), q.by_step()
     mine, theirs = zip(*map(_alike, p[:4], q[:4]), strict=True)
-    bound, own = ops.elbo(backend, Scores(*mine, *p[4:]), theirs)
+    bound, own = ops.elbo(backend, p.rescored(mine), theirs)
     return (0.0 - log_ratio(bound, log_partition)).where(own != -inf, 0)
 
 

@@ -54,3 +54,23 @@ def max_product(left: Array, right: Array, depth: int) -> Group:
         a, b = maximum(vector + left[0, k], a), maximum(vector + left[1, k], b)
         c, d = maximum(vector + left[2, k], c), maximum(vector + left[3, k], d)
     return a, b, c, d
+
+
+@inline
+def row_product(left: Array, right: Array, depth: int, best: bool) -> Vector:
+    """Return one row's product with a panel, max-plus if ``best``. Four partial results run side by side."""
+    a = b = c = d = full(right, -inf if best else 0.0)
+    whole = depth & -4
+    if best:
+        for k in range(0, whole, 4):
+            a, b = maximum(load(right, (k, 0)) + left[k], a), maximum(load(right, (k + 1, 0)) + left[k + 1], b)
+            c, d = maximum(load(right, (k + 2, 0)) + left[k + 2], c), maximum(load(right, (k + 3, 0)) + left[k + 3], d)
+        for k in range(max(whole, 0), depth):
+            a = maximum(load(right, (k, 0)) + left[k], a)
+        return maximum(maximum(a, b), maximum(c, d))
+    for k in range(0, whole, 4):
+        a, b = a + load(right, (k, 0)) * left[k], b + load(right, (k + 1, 0)) * left[k + 1]
+        c, d = c + load(right, (k + 2, 0)) * left[k + 2], d + load(right, (k + 3, 0)) * left[k + 3]
+    for k in range(max(whole, 0), depth):
+        a = a + load(right, (k, 0)) * left[k]
+    return (a + b) + (c + d)

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 Block: TypeAlias = tl.tensor  # a tensor or a scalar, held in registers
+Blocks: TypeAlias = tl.tuple
 Pointer: TypeAlias = tl.pointer_type
 Size: TypeAlias = tl.int32
 

@@ -5,7 +5,8 @@ Kernels see both as a flat array in which a row is an offset and a length.
 """
 
 import functools
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -82,6 +83,11 @@ class Scores(NamedTuple):
         assert self.offsets is not None
         return torch.repeat_interleave(self.offsets.diff(), output_size=self.steps[0])
 
+    def rescored(self, scores: Iterable[Tensor]) -> "Scores":
+        """Return the same steps with other emissions, transitions, start and end scores."""
+        emissions, transitions, start, end = scores
+        return Scores(emissions, transitions, start, end, self.mask, self.offsets)
+
     def by_step(self) -> "Scores":
         """Return the same chains, with transitions for each step of each row."""
         moves = self.transitions
@@ -95,7 +101,7 @@ class Scores(NamedTuple):
             return (0,)
         if counts == "step":
             rows = self.num_rows if self.offsets is None else 1
-            return rows, torch.sym_max(self.steps[-1] - 1, 0), self.num_tags, self.num_tags
+            return rows, cast(int, torch.sym_max(self.steps[-1] - 1, 0)), self.num_tags, self.num_tags
         table = (self.num_tags + 2, self.num_tags)
         return (self.num_rows, *table) if counts == "row" else table
 

@@ -91,7 +91,10 @@ def _pair_marginals(scores: Scores, messages: Messages, tags: Tensor | None, wei
         moves = moves[rows[1:]][None] if moves.dim() == 3 else moves
     moved, before, future = (previous[:, 1:] >= 0)[..., None], previous[:, 1:].clamp(min=0), future[:, 1:]
     normalizer = finite(logsumexp((filtered[:, 1:] + future).where(moved, 0), -1))[..., None]
-    source, target = filtered.take_along_dim(before[..., None], 1), emissions[:, 1:] + (future - normalizer)
+    source, target = (
+        filtered.gather(1, before[..., None].expand(-1, -1, scores.num_tags)),
+        emissions[:, 1:] + (future - normalizer),
+    )
     moves = moves[:, None] if moves.dim() == 3 else moves
     pairs = (source[..., None] + moves).add_(target[:, :, None]).masked_fill_(~moved[..., None], 0).exp_()
     weights = weights[..., None].where(moved, 0)
@@ -107,13 +110,13 @@ def elbo(p: Scores, q: Sequence[Tensor] | None) -> tuple[Tensor, Tensor]:
 
     H(p) = log Z - E_p[p's score] is a small difference of two large sums, so this works in float64.
     """
-    p = Scores(*map(widen, p[:4]), *p[4:])  # type: ignore[call-arg, arg-type]
+    p = p.rescored(map(widen, p[:4]))
     messages = scan(p, None, both=True, maximum=False)
     marginals, pairs = expect(p, messages, None, None, "step")
     probabilities = marginals, pairs, *boundaries(p, messages, marginals)
 
     def expected(scores: Sequence[Tensor]) -> Tensor:
-        emitted, moved, started, ended = map(_weigh, probabilities, Scores(*scores[:4], *p[4:]).by_step())
+        emitted, moved, started, ended = map(_weigh, probabilities, p.rescored(scores).by_step()[:4])
         moved = pad(moved.sum((2, 3)), (1, 0))[:, : p.steps[-1]].reshape(p.steps)
         return _grid(p, emitted.sum(-1) + moved).sum(1) + (started + ended).sum(1)
 

@@ -166,4 +166,8 @@ def _tangent(direction: Direction, slopes: Slopes, both: bool) -> Tangent:
 
 
 def _transposed(transitions: Array, needed: bool = True) -> Array:
-    return np.ascontiguousarray(transitions.swapaxes(1, 2)) if needed else transitions
+    if not needed:
+        return transitions
+    if len(transitions) == 1 and transitions.size >= 2**18:  # torch copies a large matrix in blocks that fit the cache
+        return torch.from_numpy(transitions[0]).T.contiguous().numpy()[None]
+    return np.ascontiguousarray(transitions.swapaxes(1, 2))

@@ -9,12 +9,16 @@ import numpy as np
 
 from gendisc_torch.chain.backends.numba_cpu.chains import Chains, is_kept, matrix_into, own_row
 from gendisc_torch.checks import IGNORE
-from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel
+from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
+from gendisc_torch.kernels.simd import LANES, Vector, full, load, maximum, store, where
 
 MOST_TAGS = 4
 
 _LARGEST = 1e7
 """Below this, rounding cannot lift a shifted score to ``CEILING``, which therefore need not be applied."""
+
+_STEPS = 240
+"""Steps whose beliefs are kept until their back-pointers are found."""
 
 Four = tuple[float, float, float, float]
 
@@ -36,53 +40,89 @@ def _greater(left: float, right: float) -> float:
 
 
 @inline
-def _best(left: Four, right: Four) -> tuple[float, int]:
-    """Return the greatest sum, and the first place that has it."""
-    a, b, c, d = left[0] + right[0], left[1] + right[1], left[2] + right[2], left[3] + right[3]
-    low, high = _greater(a, b), _greater(c, d)
-    first, second = int(b > a), 2 + int(d > c)
-    return _greater(low, high), first + (second - first) * int(high > low)
+def _best(left: Four, right: Four, wide: bool) -> float:
+    """Return the greatest sum. Unless ``wide``, only two places count."""
+    low = _greater(left[0] + right[0], left[1] + right[1])
+    return _greater(low, _greater(left[2] + right[2], left[3] + right[3])) if wide else low
 
 
-@parallel
-def _decode_row(row: int, _: int, chains: Chains, nothing: float, paths: Array, valid: Array) -> None:
+@inline
+def _point(beliefs: Array, time: int, onward: Four, wide: bool) -> Vector:
+    """Return the first tag at which belief + onward peaks, for a vector of steps."""
+    peak, tag = load(beliefs, (0, time)) + onward[0], full(beliefs, 0.0)
+    for source in range(1, 4 if wide else 2):
+        scores = load(beliefs, (source, time)) + onward[source]
+        peak, tag = maximum(scores, peak), where(scores > peak, float(source), tag)
+    return tag
+
+
+@inline
+def _decode(chains: Chains, row: int, nothing: float, paths: Array, beliefs: Array, wide: bool) -> bool:
     """Fill a row's path, which first holds the back-pointers out of each step. Past the last tag, scores are -inf."""
-    first, stop, last = chains.offsets[row], chains.offsets[row + 1], chains.emissions.shape[1] - 1
+    first, stop, last = max(chains.offsets[row], 0), chains.offsets[row + 1], chains.emissions.shape[1] - 1
     moves = chains.transitions[matrix_into(chains, row, 0)].T
     into_0, into_1 = _read(moves[0], nothing), _read(moves[min(1, last)], nothing)
     into_2, into_3 = _read(moves[min(2, last)], nothing), _read(moves[last], nothing)
     belief = incoming = _read(chains.start[own_row(chains.start, row)], nothing)
     final, sound = -1, True
-    for step in range(max(first, 0), stop):
-        if not is_kept(chains, step):
-            paths[step] = IGNORE
-            continue
-        a, b, c, d = _read(chains.emissions[step], nothing)
-        shift, final = _best(incoming, (a, b, c, d))[0], step
-        sound &= (abs(shift) < _LARGEST) & ((a + b) + (c + d) < inf)
-        belief = (
-            (a - shift) + incoming[0],
-            (b - shift) + incoming[1],
-            (c - shift) + incoming[2],
-            (d - shift) + incoming[3],
-        )
-        (a, i), (b, j), (c, k), (d, m) = (
-            _best(belief, into_0),
-            _best(belief, into_1),
-            _best(belief, into_2),
-            _best(belief, into_3),
-        )
-        incoming, paths[step] = (a, b, c, d), i | j << 2 | k << 4 | m << 6
-    closing, tag = _best(belief, _read(chains.end[own_row(chains.end, row)], nothing))
-    valid[row] = final < 0 or (sound and closing > -inf)
-    for step in range(final, first - 1, -1):
-        if paths[step] != IGNORE:
+    for block in range(first, stop, _STEPS):
+        size = min(_STEPS, stop - block)
+        for time in range(size):
+            step = max(block + time, 0)
+            if not is_kept(chains, step):
+                continue
+            a, b, c, d = _read(chains.emissions[step], nothing)
+            shift, final = _best(incoming, (a, b, c, d), wide), step
+            sound &= (abs(shift) < _LARGEST) & ((a + b) + (c + d) < inf)
+            belief = (
+                (a - shift) + incoming[0],
+                (b - shift) + incoming[1],
+                (c - shift) + incoming[2],
+                (d - shift) + incoming[3],
+            )
+            for tag in range(4 if wide else 2):
+                beliefs[tag, time] = belief[tag]
+            incoming = (
+                _best(belief, into_0, wide),
+                _best(belief, into_1, wide),
+                _best(belief, into_2, wide),
+                _best(belief, into_3, wide),
+            )
+        for time in range(0, size, LANES):  # two bits for each tag
+            packed = _point(beliefs, time, into_0, wide) + _point(beliefs, time, into_1, wide) * 4.0
+            if wide:
+                packed = (
+                    packed + _point(beliefs, time, into_2, wide) * 16.0 + _point(beliefs, time, into_3, wide) * 64.0
+                )
+            store(beliefs, (0, time), packed)
+        for time in range(size):
+            paths[np.uint64(block + time)] = np.int32(beliefs[0, time])
+    end = _read(chains.end[own_row(chains.end, row)], nothing)
+    closing, tag = _best(belief, end, wide), 0
+    while tag < last and belief[tag] + end[tag] < closing:
+        tag += 1
+    for later in range(stop, first, -1):
+        step = max(later - 1, 0)
+        if is_kept(chains, step):
             paths[step] = tag = tag if step == final else paths[step] >> 2 * tag & 3
+        else:
+            paths[step] = IGNORE
+    return final < 0 or (sound and closing > -inf)
+
+
+@parallel
+def _decode_row(
+    row: int, worker: int, chains: Chains, nothing: float, paths: Array, beliefs: Array, valid: Array
+) -> None:
+    if chains.emissions.shape[1] > 2:  # each call is compiled for its own constant
+        valid[row] = _decode(chains, row, nothing, paths, beliefs[worker], True)
+    else:
+        valid[row] = _decode(chains, row, nothing, paths, beliefs[worker], False)
 
 
 @kernel
 def decode_kernel(chains: Chains, nothing: float, paths: Array, threads: int) -> bool:
     """Fill ``paths``, or return False if a row is impossible or has odd scores. ``nothing`` is -inf in their type."""
-    valid = np.empty(len(chains.offsets) - 1, np.bool_)
-    _decode_row(len(valid), count_workers(threads, 30 * len(paths)), (chains, nothing, paths, valid))
+    valid, workers = np.empty(len(chains.offsets) - 1, np.bool_), count_workers(threads, 30 * len(paths))
+    _decode_row(len(valid), workers, (chains, nothing, paths, scratch(chains.emissions, (workers, 4, _STEPS)), valid))
     return bool(valid.all() and chains.transitions.sum() + chains.start.sum() + chains.end.sum() < inf)

@@ -160,14 +160,15 @@ def _send(
     backward: int,
     vectors: Array,
     cursors: Array,
+    slots: int,
     block: int,
     best: bool,
 ) -> None:
     """Work out one block of the messages into every slot's next step."""
-    in_logs = chains.per_step or product_step(vectors, panels[0], block, chains.floor, best, tangent is not None)
+    in_logs = chains.per_step or product_step(vectors, slots, panels[0], block, chains.floor, best)
     if tangent is not None and not chains.per_step:
         slope_product_step(vectors, panels[0], panels[1], block, len(tangent.transitions) > 0)
-    for slot in range(GROUP if in_logs else 0):
+    for slot in range(slots if in_logs else 0):
         upcoming = cursors[_UPCOMING, slot]
         if upcoming >= 0 and (chains.per_step or first_lane(load(vectors, (INCOMING, slot, block)) == inf) < LANES):
             matrix = matrix_into(chains, cursors[_ROW, slot], max(cursors[_LATEST, slot], upcoming))
@@ -212,13 +213,14 @@ def _scan_rows(
         transposed if backward else chains.transitions,
         panels[backward, row if panels.shape[1] > 1 else 0],
     )
-    for slot in range(GROUP):
+    slots = 1 if stop - row == 1 else GROUP
+    for slot in range(slots):
         cursors[_UPCOMING, slot] = -1
 
     running = True
     while running:
         running = False
-        for slot in range(GROUP):
+        for slot in range(slots):
             while cursors[_UPCOMING, slot] >= 0 or row < stop:
                 if cursors[_UPCOMING, slot] < 0:
                     _open(chains, lattice, tangent, row, backward, vectors, cursors, slot)
@@ -227,7 +229,7 @@ def _scan_rows(
                     running = True
                     break
         for block in range(len(own) if running else 0):
-            _send(chains, transitions, own[block], tangent, backward, vectors, cursors, block * LANES, best)
+            _send(chains, transitions, own[block], tangent, backward, vectors, cursors, slots, block * LANES, best)
 
 
 @kernel

@@ -10,7 +10,7 @@ from gendisc_torch.chain.backends.interface import CEILING
 from gendisc_torch.chain.backends.numba_cpu.chains import Tangent, finite, poisoned, times
 from gendisc_torch.kernels.elementary import exp, log
 from gendisc_torch.kernels.numba_jit import Array, inline
-from gendisc_torch.kernels.products import GROUP, max_product, sum_product
+from gendisc_torch.kernels.products import GROUP, max_product, row_product, sum_product
 from gendisc_torch.kernels.simd import (
     LANES,
     Vector,
@@ -77,23 +77,32 @@ def close(belief: Array, end: Array, best: bool) -> float:
 
 
 @inline
-def product_step(vectors: Array, panel: Array, block: int, floor: float, best: bool, sloped: bool) -> bool:
-    """Send one block of a group's messages by a matrix product. Write +inf, and say so, where a sum is too small."""
-    num_tags, incoming = len(panel) - 1, vectors[INCOMING]
-    if best:
-        sums = max_product(vectors[BELIEF], panel, num_tags)
+def _deliver(vectors: Array, slot: int, block: int, sums: Vector, panel: Array, floor: float, best: bool) -> Vector:
+    """Store and return the message that a product gave, with +inf where a sum is too small. Keep the sums too."""
+    message = sums
+    if not best:
+        peak = load(panel, (len(panel) - 1, 0))
+        message = where(sums > floor, log(sums) + peak, where(peak > -inf, full(panel, inf), peak))
+        store(vectors, (SLOPE_IN, slot, block), sums)
+    store(vectors, (INCOMING, slot, block), message)
+    return message
+
+
+@inline
+def product_step(vectors: Array, slots: int, panel: Array, block: int, floor: float, best: bool) -> bool:
+    """Send one block of the messages of one slot, or of all, by a matrix product. Return whether one must be redone."""
+    num_tags = len(panel) - 1
+    if slots == 1:
+        single = row_product(vectors[BELIEF if best else MASS, 0], panel, num_tags, best)
+        worst = _deliver(vectors, 0, block, single, panel, floor, best)
+    else:
+        sums = (
+            max_product(vectors[BELIEF], panel, num_tags) if best else sum_product(vectors[MASS], 0, panel, 0, num_tags)
+        )
+        worst = full(panel, -inf)
         for slot in range(GROUP):
-            store(incoming, (slot, block), sums[slot])
-        return False
-    peak, worst = load(panel, (num_tags, 0)), full(panel, -inf)
-    sums = sum_product(vectors[MASS], 0, panel, 0, num_tags)
-    for slot in range(GROUP):
-        message = where(sums[slot] > floor, log(sums[slot]) + peak, where(peak > -inf, full(panel, inf), peak))
-        store(incoming, (slot, block), message)
-        worst = maximum(worst, message)
-        if sloped:
-            store(vectors, (SLOPE_IN, slot, block), sums[slot])
-    return first_lane(worst == inf) < LANES
+            worst = maximum(worst, _deliver(vectors, slot, block, sums[slot], panel, floor, best))
+    return not best and first_lane(worst == inf) < LANES
 
 
 @inline

@@ -12,6 +12,7 @@ from gendisc_torch.chain.backends.numba_cpu.chains import Chains, Lattice, matri
 from gendisc_torch.checks import IGNORE
 from gendisc_torch.kernels.elementary import exp
 from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
+from gendisc_torch.kernels.products import GROUP
 from gendisc_torch.kernels.simd import (
     LANES,
     Vector,
@@ -26,9 +27,9 @@ from gendisc_torch.kernels.simd import (
 
 
 @numba.njit(inline="always")  # pasted in before typing, as a kernel function cannot return an array
-def _onward(chains: Chains, transposed: Array, row: int, later: int, tag: int, end: Array) -> Array:
+def _onward(chains: Chains, transposed: Array, row: int, later: int, tag: int, end: int) -> Array:
     """Return each tag's score for going on to ``tag`` at the time ``later``, or for ending if that is -1."""
-    return end if later < 0 else transposed[matrix_into(chains, row, later), tag]
+    return chains.end[end] if later < 0 else transposed[matrix_into(chains, row, later), tag]
 
 
 @inline
@@ -45,14 +46,17 @@ def _peak(belief: Array, onward: Array) -> float:
 
 
 @inline
-def _argmax(belief: Array, onward: Array) -> int:
+def _argmax(belief: Array, onward: Array, alone: bool) -> int:
     """Return the first tag at which belief + onward peaks."""
-    if len(belief) <= 10:  # over before a reduction across lanes would be
+    if len(belief) <= (8 if alone else 3):  # over before a reduction across lanes would be
         peak, best = belief[0] + onward[0], 0
         for tag in range(1, len(belief)):
             score = belief[tag] + onward[tag]
             peak, best = max(peak, score), tag if score > peak else best
         return best
+    if len(belief) <= LANES:
+        choices = _choices(belief, onward, 0)
+        return min(first_lane(choices == largest(choices)), len(belief) - 1)
     peak, best = _peak(belief, onward), len(belief) - 1
     for block in range(0, len(belief), LANES):
         lane = first_lane(_choices(belief, onward, block) == peak)
@@ -76,19 +80,41 @@ def _draw(belief: Array, onward: Array, uniform: float, mass: Array) -> int:
 
 
 @parallel
-def _trace_row(
-    task: int, worker: int, chains: Chains, transposed: Array, lattice: Lattice, noise: Array, paths: Array, mass: Array
+def _trace_group(
+    task: int,
+    worker: int,
+    chains: Chains,
+    transposed: Array,
+    lattice: Lattice,
+    noise: Array,
+    paths: Array,
+    mass: Array,
+    states: Array,
+    size: int,
 ) -> None:
-    path, row = divmod(task, len(lattice.value))
-    offset, later, tag = chains.offsets[row], -1, 0
-    end = chains.end[task if len(chains.end) > len(lattice.value) else own_row(chains.end, row)]
-    for step in range(chains.offsets[row + 1] - 1, offset - 1, -1):
-        if lattice.previous[step] == DROPPED or not isfinite(lattice.value[row]):
-            paths[path, step] = IGNORE
-            continue
-        belief, onward = lattice.messages[0, step], _onward(chains, transposed, row, later, tag, end)
-        tag = _draw(belief, onward, noise[path, step], mass[worker]) if len(noise) else _argmax(belief, onward)
-        paths[path, step], later = tag, step - offset
+    """Walk ``size`` paths in lockstep. Each choice waits for the one before, so the processor overlaps the paths."""
+    walks, state, longest = min(size, len(paths) * len(lattice.value) - task * size), states[worker], 0
+    for slot in range(walks):
+        path, row = divmod(task * size + slot, len(lattice.value))
+        state[slot, 0], state[slot, 1], state[slot, 2], state[slot, 3] = path, row, -1, 0
+        longest = max(longest, chains.offsets[row + 1] - chains.offsets[row])
+    for time in range(longest - 1, -1, -1):
+        for slot in range(walks):
+            path, row, later, tag = state[slot, 0], state[slot, 1], state[slot, 2], state[slot, 3]
+            step = chains.offsets[row] + time
+            if step >= chains.offsets[row + 1]:
+                continue
+            if lattice.previous[step] == DROPPED or not isfinite(lattice.value[row]):
+                paths[path, step] = IGNORE
+                continue
+            end = task * size + slot if len(chains.end) > len(lattice.value) else own_row(chains.end, row)
+            belief, onward = lattice.messages[0, step], _onward(chains, transposed, row, later, tag, end)
+            tag = (
+                _draw(belief, onward, noise[path, step], mass[worker])
+                if len(noise)
+                else _argmax(belief, onward, walks == 1)
+            )
+            paths[path, step], state[slot, 2], state[slot, 3] = tag, time, tag
 
 
 @inline
@@ -117,7 +143,7 @@ def _search_row(
     n, num_tags = len(paths), chains.emissions.shape[1]
     offset, stop = chains.offsets[row], chains.offsets[row + 1]
     beam, ranked, ranked_links = floats[worker, 0], floats[worker, 1], integers[worker]
-    possible, end = isfinite(lattice.value[row]), chains.end[own_row(chains.end, row)]
+    possible, end = isfinite(lattice.value[row]), own_row(chains.end, row)
     beam[0], size, later = 0.0, 1, -1
     for step in range(stop - 1, offset - 1, -1):
         if lattice.previous[step] == DROPPED or not possible:
@@ -151,8 +177,9 @@ def trace_kernel(chains: Chains, transposed: Array, lattice: Lattice, noise: Arr
     """Fill ``paths`` with draws if there is ``noise``, and else with the best. Each may have its own end scores."""
     width = padded_width(chains)
     workers = count_workers(threads, paths.size * (30 + width))
-    mass = scratch(noise, (workers, width + LANES))
-    _trace_row(len(paths) * len(lattice.value), workers, (chains, transposed, lattice, noise, paths, mass))
+    walks, mass = len(paths) * len(lattice.value), scratch(noise, (workers, width + LANES))
+    size, states = max(1, min(GROUP, walks // workers)), scratch(paths, (workers, GROUP + 2, 4))
+    _trace_group(-(-walks // size), workers, (chains, transposed, lattice, noise, paths, mass, states, size))
 
 
 @kernel

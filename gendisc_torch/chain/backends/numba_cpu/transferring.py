@@ -20,7 +20,7 @@ from gendisc_torch.kernels.simd import LANES, first_lane, load, store
 @inline
 def _take_step(chains: Chains, row: int, time: int, panels: Array, vectors: Array, best: bool) -> None:
     for block in range(0, vectors.shape[2], LANES):
-        if chains.per_step or product_step(vectors, panels[block // LANES], block, chains.floor, best, False):
+        if chains.per_step or product_step(vectors, GROUP, panels[block // LANES], block, chains.floor, best):
             for slot in range(GROUP):
                 if chains.per_step or first_lane(load(vectors, (INCOMING, slot, block)) == inf) < LANES:
                     moves = chains.transitions[matrix_into(chains, row, time)]

@@ -22,7 +22,7 @@ from gendisc_torch.chain.backends.triton_cuda.pieces import (
     pick,
     times,
 )
-from gendisc_torch.kernels.triton_jit import Block, Pointer, Size, kernel
+from gendisc_torch.kernels.triton_jit import Block, Blocks, Pointer, Size, kernel
 
 
 @triton.jit
@@ -75,7 +75,7 @@ def _expected_moves(
     emission: Block,
     onward: Block,
     scale: Block,
-    slopes: tl.tuple,
+    slopes: Blocks,
     LOG_FLOOR: tl.constexpr,
 ) -> Block:
     """Return the sum over t of exp(source[t, i] + moves[i, j] + emission[t, j] + onward[t, j]) * scale[t].
@@ -179,7 +179,7 @@ def expect_kernel(
                 emission -= tl.load(shifts + steps, kept, 0.0)[:, None]
                 if tags is not None:
                     left = tl.load(tags + first + before, entered, -1)[:, None] == sources[None, :]
-                slopes = ()
+                slopes: Blocks = ()
                 if slope_lattice is not None:
                     ahead = _load_steps(along_emissions, steps, entered, targets, num_tags)
                     ahead -= tl.load(slope_shifts + steps, kept, 0.0)[:, None]
