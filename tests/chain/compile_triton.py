@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 import gendisc_torch as gd
 from gendisc_torch.chain.backends import triton_cuda
+from gendisc_torch.fitting.backends import triton_cuda as fitting
 from gendisc_torch.matrices import Rows, Shares
 from gendisc_torch.matrices.backends import triton_cuda as passes
 
@@ -75,6 +76,7 @@ def exercise_matrices(features, classes, dtype="float32", index="int32", rows=50
     offsets, columns = (torch.zeros(size, dtype=getattr(torch, index)) for size in (rows + 1, x.numel()))
     sparse = Rows(offsets, columns, x.flatten())
     passes.normal_scores(x, table, table), passes.sparse_product(sparse, table.T.to(x.dtype).contiguous())
+    fitting.softmax_errors(x.new_zeros(rows, classes), x.new_zeros(classes), labels, weights)
     for shares in [(labels, None), (labels, weights), (None, torch.ones(rows, classes).double())]:
         (
             passes.moments(x, Shares(*shares, classes), table),
@@ -89,7 +91,7 @@ def main(capability, cases):
     def launch(kernel, grid, *arguments, **constants):
         reports[-1].append(describe(kernel.warmup(*arguments, grid=grid, **constants, enable_fp_fusion=True)))
 
-    triton_cuda.launch = passes.launch = launch
+    triton_cuda.launch = passes.launch = fitting.launch = launch
     for case in cases:
         reports.append([])
         (exercise if "tags" in case else exercise_matrices)(**case)

@@ -74,5 +74,6 @@ def test_passes_over_matrices_compile_and_fit(capability):
             "moments_kernel",
             "product_kernel",
             "totals_kernel",
+            "errors_kernel",
         }
         assert all(kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] <= 48 * 1024 for kernel in kernels), kernels

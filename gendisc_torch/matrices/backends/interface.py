@@ -48,7 +48,12 @@ class Shares(NamedTuple):
         """Return each class's weight."""
         if self.classes is None:
             return self.table().sum(0)
-        return self.classes.add(1).clamp_(min=0).bincount(self.weights, self.num_classes + 1)[1:].double()
+        places = self.classes.add(1).clamp_(min=0)
+        if self.weights is None:
+            return places.bincount(minlength=self.num_classes + 1)[1:].double()
+        return self.weights.new_zeros(self.num_classes + 1).index_add_(0, places, self.weights)[
+            1:
+        ]  # repeatable on CUDA
 
     def used(self) -> Tensor:
         """Return which rows count at all."""
