@@ -1,7 +1,7 @@
 """Variable elimination as differentiable operators, which look up their plan and check its size."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -10,7 +10,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gendisc_torch.chain.logspace import widen
 from gendisc_torch.graph import backends
-from gendisc_torch.graph.backends.interface import Backend
 from gendisc_torch.graph.inputs import Graph
 from gendisc_torch.graph.ordering import Plan, make_plan
 from gendisc_torch.kernels.registration import Gradients, Operator, is_traced, needs_grad, needs_plain_torch
@@ -40,10 +39,6 @@ class Structure(NamedTuple):
             )
         return plan
 
-    def load(self, batch: int) -> tuple[Backend, Plan]:
-        plan = self.plan(batch)
-        return backends.load(self.backend if batch and plan.suits_kernels else "reference"), plan
-
 
 def _size(size: int) -> str:
     power = min(3, max(size, 1).bit_length() // 10)
@@ -70,7 +65,7 @@ def infer(graph: Graph, memory_limit: int, backend: str, marginals: bool) -> tup
     """Return the log partition and, if asked for, the marginals of the variables and of each group's factors."""
     scores, structure = _flatten(graph, memory_limit, backend)
     if needs_plain_torch():
-        value, found = _run_sum_out(scores, *structure[:6], "reference", marginals)
+        value, found = _sum_out.run(scores, *structure[:6], "reference", marginals)
     else:
         value, found = _sum_out(scores, *structure, marginals or needs_grad(scores))
     if not marginals:
@@ -109,29 +104,24 @@ def _copy_to_host(scopes: Tensor) -> Tensor:
 # An operator's arguments are flat: the scores, the seven parts of the structure, and its own.
 
 
-def _run_sum_out(scores: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
-    backend, plan = Structure(*flat[:7]).load(len(scores))
-    return backend.sum_out(scores, plan, flat[7])
+def _runner(name: str) -> Callable[..., Any]:
+    def run(scores: Tensor, *flat: Any) -> Any:
+        structure = Structure(*flat[:7])
+        plan = structure.plan(len(scores))
+        backend = backends.load(structure.backend if len(scores) and plan.suits_kernels else "reference")
+        return getattr(backend, name)(scores, plan, flat[7])
 
-
-def _run_trace(scores: Tensor, *flat: Any) -> Tensor:
-    backend, plan = Structure(*flat[:7]).load(len(scores))
-    return backend.trace(scores, plan, flat[7])
-
-
-def _run_curvature(scores: Tensor, *flat: Any) -> Tensor:
-    """Take a gradient in the marginals back to the scores."""
-    found: Tensor = torch.func.vjp(lambda own: _run_sum_out(own, *flat[:6], "reference", True)[1], scores)[1](flat[7])[
-        0
-    ]
-    return found.contiguous()
+    return run
 
 
 def _sum_out_backward(flat: Sequence[Any], outputs: Sequence[Tensor], gradients: Gradients, _: Any) -> Gradients:
     of_value, of_marginals = gradients
     found = 0 if of_value is None else of_value[:, None] * outputs[1]
     if of_marginals is not None:
-        found = found + (_curvature.run if torch.is_grad_enabled() else _curvature)(*flat[:8], of_marginals)
+        if torch.is_grad_enabled():
+            found = found + _curvature.run(*flat[:7], "reference", of_marginals)
+        else:
+            found = found + _curvature(*flat[:8], of_marginals)
     return [cast(Tensor, found)]
 
 
@@ -152,7 +142,7 @@ _on_host = Operator(
 )
 _sum_out = Operator(
     f"sum_out({_GRAPH}, bool marginals) -> (Tensor, Tensor)",
-    run=_run_sum_out,
+    run=_runner("sum_out"),
     fake=lambda scores, *flat: (
         scores.new_empty(scores.shape[0]),
         scores.new_empty(scores.shape[0], scores.shape[1] if flat[7] else 0),
@@ -162,11 +152,11 @@ _sum_out = Operator(
 )
 _curvature = Operator(
     f"sum_out_curvature({_GRAPH}, Tensor gradient) -> Tensor",
-    run=_run_curvature,
+    run=_runner("curvature"),
     fake=lambda scores, *_: scores.new_empty(scores.shape),
 )
 _trace = Operator(
     f"eliminate_and_trace({_GRAPH}, Tensor? noise) -> Tensor",
-    run=_run_trace,
+    run=_runner("trace"),
     fake=_fake_trace,
 )

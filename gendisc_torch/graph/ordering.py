@@ -7,6 +7,7 @@ minimum degree (Liu, 1985), and reverse Cuthill-McKee, which sweeps a lattice ho
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
@@ -92,9 +93,9 @@ def make_plan(scopes: bytes, arities: tuple[int, ...], counts: tuple[int, ...], 
     best, cost = None, inf
     for order in _orders(groups, variables):
         ranks = np.argsort(order)
-        ranked = [scope for group in groups for scope in ranks[group].tolist()]
+        ranked = [ranks[group] for group in groups]
         if (cliques := _cliques(ranked, variables, states, cost)) is not None:
-            best, cost = (order.tolist(), ranked, cliques), sum(states ** len(clique) for clique in cliques)
+            best, cost = (order, ranked, cliques), sum(states ** len(clique) for clique in cliques)
         if cost <= variables * max(states**2, 32):  # no better order would repay the search
             break
     if best is None:
@@ -109,8 +110,10 @@ def _orders(groups: Sequence[Array], variables: int) -> Iterator[Array]:
     from scipy.sparse import csgraph, linalg
 
     pairs = [group[:, pair] for group in groups for pair in itertools.permutations(range(group.shape[1]), 2)]
-    rows, columns = np.concatenate(pairs).astype(np.int32).T
+    rows, columns = np.concatenate([np.zeros((0, 2), np.int64), *pairs]).astype(np.int32).T
     links = sparse.csc_array((np.ones(len(rows)), (rows, columns)), shape=(variables, variables))
+    if _has_dense_minor(links):  # minimum degree would take minutes to find out
+        return
     yield csgraph.reverse_cuthill_mckee(links, symmetric_mode=True)
     # SciPy gives this order only with a factorisation, so ask for one that drops everything.
     dominant = (links + sparse.diags_array(2 * links.sum(0) + 1)).tocsc()
@@ -118,22 +121,46 @@ def _orders(groups: Sequence[Array], variables: int) -> Iterator[Array]:
     yield np.argsort(linalg.spilu(dominant, drop_tol=1, fill_factor=1, **options).perm_c)
 
 
-def _cliques(scopes: list[list[int]], variables: int, states: int, budget: float) -> list[list[int]] | None:
+def _has_dense_minor(links: Any) -> bool:
+    """Return whether merging neighbours leaves ``WIDEST`` edges for each node. Every order is then wider than that."""
+    random = np.random.default_rng(0)
+    while links.nnz >= 2 * WIDEST**2:
+        degrees, (rows, columns) = np.diff(links.indptr), links.nonzero()
+        if links.nnz >= 2 * WIDEST * np.count_nonzero(degrees):
+            return True
+        # Half of the nodes with few edges move. Each joins the neighbour with the fewest edges among those that stay.
+        stays = (random.random(len(degrees)) < 0.5) | (degrees > np.median(degrees[degrees > 0]))
+        merged = np.arange(len(degrees))
+        offers = np.flatnonzero(stays[columns] & ~stays[rows])
+        offers = offers[np.argsort(-degrees[columns[offers]])]
+        merged[rows[offers]] = columns[offers]  # the last offer wins
+        apart = merged[rows] != merged[columns]
+        links = type(links)((np.ones(apart.sum()), (merged[rows[apart]], merged[columns[apart]])), links.shape)
+    return False
+
+
+def _cliques(groups: Sequence[Array], variables: int, states: int, budget: float) -> list[list[int]] | None:
     """Eliminate 0, 1, ... and return each step's variables, or None on reaching ``budget`` entries or ``WIDEST``."""
-    members, cliques = [{variable} for variable in range(variables)], []
-    for scope in scopes:
-        members[min(scope)].update(scope)
-    for own in members:
-        if len(own) > WIDEST or (budget := budget - states ** len(own)) <= 0:
+    keys = [(group.min(1, keepdims=True) * variables + group).ravel() for group in groups]
+    firsts, others = np.divmod(
+        np.sort(np.concatenate([np.arange(variables) * (variables + 1), *keys])), max(variables, 1)
+    )
+    cliques, inherited = [], defaultdict[int, set[int]](set)
+    for variable, (begin, end) in enumerate(
+        itertools.pairwise(np.searchsorted(firsts, np.arange(variables + 1)).tolist())
+    ):
+        clique = sorted({*others[begin:end].tolist(), *inherited.pop(variable, ())})
+        if len(clique) > WIDEST or (budget := budget - states ** len(clique)) <= 0:
             return None
-        cliques.append(clique := sorted(own))
+        cliques.append(clique)
         if len(clique) > 1:
-            members[clique[1]].update(clique[1:])
+            inherited[clique[1]].update(clique[1:])
     return cliques
 
 
-def _steps(order: list[int], scopes: list[list[int]], cliques: list[list[int]]) -> tuple[Step, ...]:
+def _steps(ordered: Array, groups: Sequence[Array], cliques: list[list[int]]) -> tuple[Step, ...]:
     """Give each table to the step that eliminates the first of its variables."""
+    order, scopes = ordered.tolist(), [scope for group in groups for scope in group.tolist()]
     terms = [[Term(variable, (0,))] for variable in order]
     for table, scope in enumerate([*scopes, *(clique[1:] for clique in cliques)], len(order)):
         if scope:

@@ -27,7 +27,7 @@ def main(capability, cases):
         graph = gd.FactorGraph(unary, factors, mask=mask, method="loopy", backend="triton", tol=0)
         graph.marginals().sum().backward(), graph.decode()
         graph = gd.FactorGraph(unary[:, :2], [([[0, 1]], factors[0][1])], backend="triton")
-        graph.marginals(), graph.decode(), graph.sample(2)
+        graph.marginals().sum().backward(), graph.decode(), graph.sample(2)
     print(json.dumps(reports))
 
 

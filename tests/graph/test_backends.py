@@ -86,6 +86,7 @@ def test_elimination_follows_the_reference(fast, height, width, states, batch):
     problem = image(height, width, states, batch)
     graph, expected = (problem.graph(fast.device, backend=backend) for backend in (fast.backend, "reference"))
     same_with_gradients(graph.log_partition(), expected.log_partition(), problem)
+    same_with_gradients(graph.marginals(), expected.marginals(), problem)
     assert torch.equal(graph.decode(), expected.decode())
     draws = [own.sample(2, generator=torch.Generator(fast.device).manual_seed(0)) for own in (graph, expected)]
     assert torch.equal(*draws)

@@ -128,6 +128,13 @@ def test_too_wide_a_graph_is_refused_with_its_size_and_the_remedy(side, size):
         graph.marginals()
 
 
+def test_a_large_tangled_graph_is_refused_without_a_search_for_an_order(monkeypatch):
+    monkeypatch.delattr("scipy.sparse.linalg.spilu")
+    (scopes,) = gd.graph.edge_list(torch.randint(20_000, (2, 60_000)))
+    with pytest.raises(ValueError, match='method="loopy"'):
+        gd.FactorGraph(torch.zeros(1, 20_000, 2), [(scopes, torch.eye(2))]).decode()
+
+
 def test_the_order_is_good_however_the_variables_are_numbered():
     def plan(scopes, count):
         shuffled = torch.randperm(count)[scopes]

@@ -89,7 +89,7 @@ class PairList(NamedTuple):
 
     scopes: Tensor  # (slots,)
     tables: Tensor  # (batch or 1, states, states, tables)
-    table_of: Tensor  # (factors,)
+    table_of: Tensor  # (factors,) ascending
     by_variable: Tensor  # (slots,) the slots, sorted by their variable
     bounds: Tensor  # (variables + 1,) where each variable's slots begin in that
 
@@ -141,6 +141,9 @@ class Backend(Protocol):
 
         ``scores`` is ``(batch, entries)`` float64: the table of each variable and then of each factor, end to end.
         """
+
+    def curvature(self, scores: Tensor, plan: Plan, direction: Tensor) -> Tensor:
+        """Return the marginals' derivative along ``direction``. By symmetry, this is also their backward."""
 
     def trace(self, scores: Tensor, plan: Plan, noise: Tensor | None) -> Tensor:
         """Return ``(1, batch, variables)`` best labels, or draws for ``(n, batch, variables, states)`` Gumbel noise.

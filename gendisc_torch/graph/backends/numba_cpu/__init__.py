@@ -14,6 +14,7 @@ from gendisc_torch.kernels import cpu_threads
 from gendisc_torch.kernels.numba_jit import Array
 
 _NO_MASK = np.empty((0, 0), np.bool_)
+_NO_DRAWS = np.empty((0, 0, 0, 0)), np.empty((0, 0, 0), np.int64)
 
 
 def propagate(problem: Problem, schedule: Schedule, maximum: bool) -> Messages:
@@ -30,18 +31,24 @@ def settle(problem: Problem, values: Tensor, totals: Tensor, labels: Tensor, sla
 
 def sum_out(scores: Tensor, plan: Plan, marginals: bool) -> tuple[Tensor, Tensor]:
     found = scores.new_empty(len(scores), scores.shape[1] if marginals else 0)
-    return _eliminate(scores, plan, found.numpy(), np.empty((0, 0, 0, 0)), np.empty((0, 0, 0), np.int64)), found
+    return _eliminate(scores[None], plan, found.numpy(), *_NO_DRAWS), found
+
+
+def curvature(scores: Tensor, plan: Plan, direction: Tensor) -> Tensor:
+    found = scores.new_empty(scores.shape)
+    _eliminate(torch.stack([scores, direction]), plan, found.numpy(), *_NO_DRAWS)
+    return found
 
 
 def trace(scores: Tensor, plan: Plan, noise: Tensor | None) -> Tensor:
     draws = np.empty((1, len(scores), 0, 0)) if noise is None else noise.numpy()
     labels = np.zeros((*draws.shape[:2], plan.shapes[0][0]), np.int64)
-    _eliminate(scores, plan, np.empty((0, 0)), draws, labels)
+    _eliminate(scores[None], plan, np.empty((0, 0)), draws, labels)
     return torch.from_numpy(labels)
 
 
 def _eliminate(scores: Tensor, plan: Plan, *arrays: Array) -> Tensor:
-    value, program = scores.new_empty(len(scores)), _arrays(plan.program(scores.device))
+    value, program = scores.new_empty(scores.shape[1]), _arrays(plan.program(scores.device))
     eliminate_kernel(program, scores.numpy(force=True), value.numpy(), *arrays, plan.states, cpu_threads())
     return value
 

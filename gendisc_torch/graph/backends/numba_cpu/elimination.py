@@ -1,6 +1,7 @@
 """Variable elimination, as the plan's ``Program`` lays it out. A lane is an example.
 
 Only the steps' results are kept. Their tables are summed again when they are needed, which costs less than memory does.
+The scores, tables and shares have a first axis of one, or of two if each has its derivative along some direction.
 """
 
 from math import inf
@@ -26,46 +27,58 @@ def _joint(program: Program, tables: Array, first: int, stop: int, entry: int) -
 
 
 @inline
-def _eliminate(program: Program, scores: Array, tables: Array, column: Array, value: Array, by_maximum: bool) -> None:
-    """Copy some examples' ``scores`` into ``tables``, and put each step's result after them."""
-    for entry in range(scores.shape[1]):
-        for lane in range(len(scores)):
-            tables[entry, lane] = scores[lane, entry]
-    total = full(tables, 0.0)
+def _eliminate(program: Program, parts: Array, column: Array, value: Array, by_maximum: bool) -> None:
+    """Put each step's result in its place among the tables."""
+    tables, total = parts[0], full(value, 0.0)
     for step in program[0]:
         size, first, stop, result, root = step[1], step[2], step[3], step[4], step[6]
         for entry in range(size):
-            peak, mass = full(tables, -inf), full(tables, 0.0)
+            peak, mass, slope = full(value, -inf), full(value, 0.0), full(value, 0.0)
             for state in range(len(column)):
                 joint = _joint(program, tables, first, stop, state * size + entry)
                 store(column, (state, 0), joint)
                 peak = maximum(peak, joint)
             if not by_maximum:
                 for state in range(len(column)):
-                    mass = mass + exp(load(column, (state, 0)) - finite(peak))
+                    own = exp(load(column, (state, 0)) - finite(peak))
+                    mass = mass + own
+                    if len(parts) > 1:
+                        slope = slope + own * _joint(program, parts[1], first, stop, state * size + entry)
                 peak = peak + log_of_mass(mass)
             store_scores(tables, (result + entry, 0), peak)
+            if len(parts) > 1:
+                store_scores(parts, (1, result + entry, 0), slope / maximum(mass, 0.5))
             total = total + peak if root else total
     store_scores(value, (0,), total)
 
 
 @inline
+def _add_to_terms(program: Program, shares: Array, first: int, stop: int, entry: int, share: Vector) -> None:
+    terms, patterns = program[1:3]
+    for term in range(np.uint64(first), np.uint64(stop)):
+        place = (terms[term, 0] + patterns[np.uint64(terms[term, 1] + entry)], 0)
+        store_scores(shares, place, load_scores(shares, place) + share)
+
+
+@inline
 def _spread(program: Program, tables: Array, shares: Array, states: int, value: Array) -> None:
     """Go back over the steps, and hand the marginal of each one's result on to its terms."""
-    steps, terms, patterns = program[:3]
-    for entry in range(len(shares)):
-        store_scores(shares, (entry, 0), 0.0)
+    for part in range(len(shares)):
+        for entry in range(shares.shape[1]):
+            store_scores(shares, (part, entry, 0), 0.0)
     possible = where(load_scores(value, (0,)) == -inf, 0.0, full(value, 1.0))
-    for step in steps[::-1]:
+    for step in program[0][::-1]:
         size, first, stop, result, root = step[1], step[2], step[3], step[4], step[6]
         for entry in range(size):
-            norm = finite(load_scores(tables, (result + entry, 0)))
-            weight = possible if root else load_scores(shares, (result + entry, 0))
+            norm = finite(load_scores(tables, (0, result + entry, 0)))
+            weight = possible if root else load_scores(shares, (0, result + entry, 0))
             for own in range(entry, states * size, size):
-                share = weight * exp(_joint(program, tables, first, stop, own) - norm)
-                for term in range(np.uint64(first), np.uint64(stop)):
-                    place = (terms[term, 0] + patterns[np.uint64(terms[term, 1] + own)], 0)
-                    store_scores(shares, place, load_scores(shares, place) + share)
+                conditional = exp(_joint(program, tables[0], first, stop, own) - norm)
+                _add_to_terms(program, shares[0], first, stop, own, conditional * weight)
+                if len(tables) > 1:
+                    slope = _joint(program, tables[1], first, stop, own) - load_scores(tables, (1, result + entry, 0))
+                    change = weight * slope + load_scores(shares, (1, result + entry, 0))
+                    _add_to_terms(program, shares[1], first, stop, own, conditional * change)
 
 
 @inline
@@ -98,19 +111,23 @@ def _run(
     labels: Array,
 ) -> None:
     tables, shares, column = room[0][worker], room[1][worker], room[2][worker]
-    first, stop = task * LANES, min((task + 1) * LANES, len(scores))
-    _eliminate(program, scores[first:stop], tables, column, value[first:stop], labels.size > 0 and noise.size == 0)
+    first, stop = task * LANES, min((task + 1) * LANES, len(value))
+    for part in range(len(scores)):
+        for entry in range(scores.shape[2]):
+            for row in range(first, stop):
+                tables[part, entry, row - first] = scores[part, row, entry]
+    _eliminate(program, tables, column, value[first:stop], labels.size > 0 and noise.size == 0)
     if marginals.size:
         _spread(program, tables, shares, len(column), value[first:stop])
         for entry in range(marginals.shape[1]):
             for row in range(first, stop):
-                marginals[row, entry] = shares[entry, row - first]
+                marginals[row, entry] = shares[-1, entry, row - first]
     for row in range(first, stop):
         for draw in range(len(labels)):
             if value[row] == -inf:
                 labels[draw, row] = IGNORE
             else:
-                _trace(program, tables, row - first, len(column), noise[draw, row], labels[draw, row])
+                _trace(program, tables[0], row - first, len(column), noise[draw, row], labels[draw, row])
 
 
 @kernel
@@ -125,12 +142,12 @@ def eliminate_kernel(
     threads: int,
 ) -> None:
     """Fill ``value``, and ``marginals`` or ``labels`` unless they are empty. Labels without noise are the best ones."""
-    tasks, last = -(-len(scores) // LANES), program[0][-1]
-    size, lanes = last[4] + last[1], min(LANES, len(scores))
+    tasks, last = -(-len(value) // LANES), program[0][-1]
+    size, lanes = last[4] + last[1], min(LANES, len(value))
     threads = count_workers(min(threads, tasks), 50 * tasks * size * states)
     room = (
-        scratch(scores, (threads, size, lanes)),
-        scratch(scores, (threads, size if marginals.size else 0, lanes)),
+        scratch(scores, (threads, len(scores), size, lanes)),
+        scratch(scores, (threads, len(scores), size if marginals.size else 0, lanes)),
         scratch(scores, (threads, states, LANES)),
     )
     _run(tasks, threads, (program, scores, room, value, marginals, noise, labels))

@@ -5,8 +5,11 @@ point's values and totals and the gradient in the former for ``propagate_back``,
 """
 
 from math import inf
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
 
 from gendisc_torch.graph.backends.interface import QUEUED, UNDECIDED
 from gendisc_torch.kernels.elementary import exp, log
@@ -15,6 +18,7 @@ from gendisc_torch.kernels.simd import (
     LANES,
     Vector,
     full,
+    lanewise,
     largest,
     load,
     load_scores,
@@ -64,17 +68,18 @@ def _sum_messages(task: int, _: int, graph: Graph, unary: Array, values: Array, 
 
 
 @inline
-def _fetch_tables(graph: Graph, row: int, first: int, count: int, table: Array, held: Array) -> None:
-    """Put each lane's scores in ``table[to, from]``, unless ``held`` says that they are there already."""
+def _fetch_tables(graph: Graph, row: int, first: int, count: int, table: Array, held: int) -> int:
+    """Put each lane's scores in ``table[to, from]``, unless it already holds their shared table. Return that, or -1."""
     tables, table_of = graph[1:3]
-    own = tables[row if len(tables) > 1 else 0]
-    for lane in range(count):
-        index = np.uint32(table_of[np.uint64(first + lane) >> np.uint64(1)])
-        if held[lane] != index:
-            held[lane] = index
-            for left in range(len(table)):
-                for right in range(len(table)):
-                    table[left, right, lane] = own[right, left, index] if lane & 1 else own[left, right, index]
+    shared = table_of[first >> 1] if table_of[first >> 1] == table_of[(first + count - 1) >> 1] else -1
+    if shared < 0 or shared != held:
+        own = tables[row if len(tables) > 1 else 0]
+        for left in range(len(table)):
+            for right in range(len(table)):
+                for pair in range(np.uint64(count >> 1)):
+                    score = own[left, right, np.uint32(table_of[np.uint64(first >> 1) + pair])]
+                    table[left, right, 2 * np.int64(pair)] = table[right, left, 2 * np.int64(pair) + 1] = score
+    return shared
 
 
 @inline
@@ -116,17 +121,24 @@ def _send_back(table: Array, cavities: Array, gradients: Array, column: int, fre
     return mean / states
 
 
+@intrinsic
+def _swap_pairs(_: Any, vector: Any) -> Any:
+    """Give each lane the value of its factor's other slot."""
+    order = ir.VectorType(ir.IntType(32), LANES)([lane ^ 1 for lane in range(LANES)])
+    return lanewise(lambda builder, value: builder.shuffle_vector(value, value, order), vector)
+
+
 @inline
-def _fetch_cavities(
-    scopes: Array, values: Array, totals: Array, first: int, count: int, flip: int, into: Array
-) -> None:
-    """Gather the cavities of some slots, or with a ``flip`` of 1 those of their factors' other slots."""
+def _fetch_cavities(scopes: Array, values: Array, totals: Array, first: int, swap: bool, into: Array) -> None:
+    """Gather the cavities of the slots in ``scopes``, or with ``swap`` those of their factors' other slots."""
     for state in range(len(values)):
-        own, incoming = totals[state], values[state]
-        for place in range(np.uint64(count)):
-            slot = (np.uint64(first) + place) ^ np.uint64(flip)
-            message, total = incoming[slot], own[np.uint32(scopes[slot])]
-            into[state, place] = total if message == -inf else total - message
+        source, target = totals[state], into[state]
+        for place in range(len(scopes)):
+            target[place] = source[np.uint32(scopes[place])]
+    for state in range(len(values)):
+        for column in range(0, len(scopes), LANES):
+            cavity = load(into, (state, column)) - finite(load_scores(values, (state, first + column)))
+            store(into, (state, column), _swap_pairs(cavity) if swap else cavity)
 
 
 @parallel
@@ -146,21 +158,22 @@ def _update(
     (_, states, slots), spans = values.shape, changes.shape[1]
     row, first = going[task // spans], task % spans * SPAN
     count = min(SPAN, slots - first)
-    cavities, table, fresh = room[0][worker], room[1][worker], room[2][worker]
-    live, held = room[3][worker], room[4][worker]
-    _fetch_cavities(graph[0], values[row], totals[row], first, count, 1, cavities[0])
+    cavities, table, fresh, live = room[0][worker], room[1][worker], room[2][worker], room[3][worker]
+    scopes = graph[0][first : first + count]
+    _fetch_cavities(scopes, values[row], totals[row], first, True, cavities[0])
     if back[0].size:
-        _fetch_cavities(graph[0], back[0][row], back[1][row], first, count, 0, cavities[1])
+        _fetch_cavities(scopes, back[0][row], back[1][row], first, False, cavities[1])
         for state in range(states):
-            for place in range(np.uint64(count)):
-                cavities[0, state, place] += back[2][row, state, (np.uint64(first) + place) ^ np.uint64(1)]
-    live[:count], live[count:], held[:] = 1, 0, -1
+            for column in range(0, count, LANES):
+                given = _swap_pairs(load_scores(back[2], (row, state, first + column)))
+                store(cavities, (0, state, column), load(cavities, (0, state, column)) + given)
+    live[:count], live[count:], held = 1, 0, -1
     for place in range(0, count if graph[5].size else 0, 2):
         live[place] = live[place + 1] = _counts(graph, row, first + place)
 
     change = full(values, 0.0)
     for column in range(0, count, LANES):
-        _fetch_tables(graph, row, first + column, min(LANES, count - column), table, held)
+        held = _fetch_tables(graph, row, first + column, min(LANES, count - column), table, held)
         if back[0].size:
             shift = _send_back(table, cavities[1], cavities[0], column, fresh[0], fresh[1])
         else:
@@ -198,7 +211,6 @@ def propagate_kernel(
         scratch(unary, (threads, states, states, LANES)),
         scratch(unary, (threads, 2, states, LANES)),
         scratch(unary, (threads, SPAN)),
-        np.zeros((threads, LANES), np.int64),
     )
     for iteration in range(max_iter + 1):
         if iteration > 0:

@@ -64,6 +64,11 @@ def sum_out(scores: Tensor, plan: Plan, marginals: bool) -> tuple[Tensor, Tensor
     return value, torch.cat([found[table].flatten(0, -2) for table in range(given)]).T.contiguous()
 
 
+def curvature(scores: Tensor, plan: Plan, direction: Tensor) -> Tensor:
+    found: Tensor = torch.func.vjp(lambda own: sum_out(own, plan, marginals=True)[1], scores)[1](direction)[0]
+    return found.contiguous()
+
+
 def trace(scores: Tensor, plan: Plan, noise: Tensor | None) -> Tensor:
     tables, joints, (variables, states) = _tables(scores, plan), [], plan.shapes[0]
     possible, steps = scores.new_ones(len(scores), dtype=torch.bool), plan.steps or ()

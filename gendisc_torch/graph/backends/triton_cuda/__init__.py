@@ -34,60 +34,46 @@ def settle(problem: Problem, values: Tensor, totals: Tensor, labels: Tensor, sla
 
 
 def sum_out(scores: Tensor, plan: Plan, marginals: bool) -> tuple[Tensor, Tensor]:
-    shares = scores.new_empty(len(scores), plan.table_entries) if marginals else None
-    value = _eliminate(scores, plan, shares, maximum=False)[0]
-    return value, scores.new_empty(len(scores), 0) if shares is None else shares[:, : scores.shape[1]].contiguous()
+    return _eliminate(scores[:, None], plan, "marginals" if marginals else "sum")[:2]
+
+
+def curvature(scores: Tensor, plan: Plan, direction: Tensor) -> Tensor:
+    return _eliminate(torch.stack([scores, direction], 1), plan, "marginals")[1]
 
 
 def trace(scores: Tensor, plan: Plan, noise: Tensor | None) -> Tensor:
-    (value, joints), program = _eliminate(scores, plan, None, maximum=noise is None), plan.program(scores.device)
-    draws, batch, variables = 1 if noise is None else len(noise), len(scores), len(program.steps)
-    labels = scores.new_empty(draws, batch, variables, dtype=torch.long)
+    value, _, joints = _eliminate(scores[:, None], plan, "max" if noise is None else "sum")
+    program, draws = plan.program(scores.device), 1 if noise is None else len(noise)
+    labels = scores.new_empty(draws, len(scores), len(program.steps), dtype=torch.long)
     launch(
         trace_kernel,
-        (draws * batch,),
-        *(
-            joints,
-            noise,
-            labels,
-            program.steps,
-            program.members,
-            batch,
-            variables,
-            plan.states,
-            plan.width,
-            plan.entries,
-        ),
+        (draws * len(scores),),
+        *(joints, noise, labels, program.steps, program.members),
+        *(*labels.shape[1:], plan.states, plan.width, plan.entries),
         STATES=power_of_two(plan.states),
         num_warps=1,
     )
     return labels.where(value[:, None] != -inf, IGNORE)
 
 
-def _eliminate(scores: Tensor, plan: Plan, shares: Tensor | None, maximum: bool) -> tuple[Tensor, Tensor]:
-    tables = torch.nn.functional.pad(scores.detach(), (0, plan.table_entries - scores.shape[1]))
-    joints, value = scores.new_empty(len(scores), plan.entries), scores.new_empty(len(scores))
-    program, states = plan.program(scores.device), power_of_two(plan.states)
+def _eliminate(scores: Tensor, plan: Plan, mode: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the value of ``(batch, parts, entries)`` scores, the last part's marginals if asked, and the sums."""
+    (batch, parts, given), program = scores.shape, plan.program(scores.device)
+    tables = torch.nn.functional.pad(scores.detach(), (0, plan.table_entries - given))
+    joints, value = scores.new_empty(batch, parts, plan.entries), scores.new_empty(batch)
+    shares = tables.new_empty(tables.shape) if mode == "marginals" else None
     launch(
         eliminate_kernel,
-        (len(scores),),
-        *(
-            tables,
-            joints,
-            value,
-            shares,
-            *program[:3],
-            len(program.steps),
-            plan.states,
-            plan.table_entries,
-            plan.entries,
-        ),
-        MAXIMUM=maximum,
-        STATES=states,
+        (batch,),
+        *(tables, joints, value, shares, *program[:3]),
+        *(len(program.steps), plan.states, plan.table_entries, plan.entries),
+        MAXIMUM=mode == "max",
+        PARTS=parts,
+        STATES=power_of_two(plan.states),
         TILE=1024,
         num_warps=8,
     )
-    return value, joints
+    return value, scores.new_empty(batch, 0) if shares is None else shares[:, -1, :given].contiguous(), joints
 
 
 def _iterate(problem: Problem, schedule: Schedule, mode: str, back: list[Tensor]) -> Messages:

@@ -28,6 +28,17 @@ def _sum_rows(
         tl.store(sums + rows, tl.sum(total, 1), rows < count)
 
 
+@triton.jit
+def _add_terms(
+    tables: Pointer, terms: Pointer, patterns: Pointer, first: Block, stop: Block, entries: Block, inside: Block
+) -> Block:
+    joint = tl.zeros(entries.shape, tl.float64)
+    for term in range(first, stop):
+        within = tl.load(patterns + tl.load(terms + 3 * term + 1) + entries, inside, 0)
+        joint += gather(tables + tl.load(terms + 3 * term), within, inside, 0.0)
+    return joint
+
+
 @kernel
 def eliminate_kernel(
     tables: Pointer,
@@ -42,55 +53,64 @@ def eliminate_kernel(
     table_entries: Size,
     joint_entries: Size,
     MAXIMUM: tl.constexpr,
+    PARTS: tl.constexpr,
     STATES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Put each step's sum in ``joints``, its result in ``tables``, and the tables' marginals in any ``shares``."""
+    """Put each step's sum in ``joints``, its result in ``tables``, and the tables' marginals in any ``shares``.
+
+    With two ``PARTS``, each example's part of those three is followed by its derivative along some direction.
+    """
     row, states = tl.program_id(0).to(tl.int64), tl.arange(0, STATES)[:, None]
-    tables += row * table_entries
-    joints += row * joint_entries
+    tables += row * PARTS * table_entries
+    joints += row * PARTS * joint_entries
     value = tl.zeros([], tl.float64)
     for number in range(num_steps):
         size, first, stop, result, place, root = _read_step(steps, number)
         for done in range(0, size, TILE // STATES):
             columns = done + tl.arange(0, TILE // STATES)
             entries, inside = states * size + columns[None, :], (states < num_states) & (columns < size)[None, :]
-            joint = tl.where(inside, tl.zeros([], tl.float64), IMPOSSIBLE)
-            for term in range(first, stop):
-                within = tl.load(patterns + tl.load(terms + 3 * term + 1) + entries, inside, 0)
-                joint += gather(tables + tl.load(terms + 3 * term), within, inside, 0.0)
+            joint = tl.where(inside, _add_terms(tables, terms, patterns, first, stop, entries, inside), IMPOSSIBLE)
             peak = tl.max(joint, 0)
-            if not MAXIMUM:
-                peak += tl.log(tl.sum(tl.exp(joint - finite(peak)[None, :]), 0))
+            mass = tl.exp(joint - finite(peak)[None, :])
+            total = tl.sum(mass, 0)
             tl.store(joints + place + entries, joint, inside)
-            tl.store(tables + result + columns, peak, columns < size)
+            tl.store(tables + result + columns, peak if MAXIMUM else peak + tl.log(total), columns < size)
+            if PARTS == 2:
+                slope = _add_terms(tables + table_entries, terms, patterns, first, stop, entries, inside)
+                mean = tl.sum(mass * slope, 0) / tl.maximum(total, 0.5)
+                tl.store(joints + joint_entries + place + entries, slope - mean[None, :], inside)
+                tl.store(tables + table_entries + result + columns, mean, columns < size)
         tl.debug_barrier()
         if root != 0:
             value += tl.load(tables + result)
     tl.store(values + row, value)
 
     if shares is not None:
-        shares += row * table_entries
+        shares += row * PARTS * table_entries
         for back in range(num_steps):
             size, first, stop, result, place, root = _read_step(steps, num_steps - 1 - back)
-            if root != 0:
-                tl.store(shares + result, (value != IMPOSSIBLE).to(tl.float64))
-                tl.debug_barrier()
             for done in range(0, size * num_states, TILE):
                 own = done + tl.arange(0, TILE)
-                real, column = own < size * num_states, result + own % size
-                weight = tl.load(shares + column, real, 0.0)
-                ratio = tl.load(joints + place + own, real, 0.0) - finite(tl.load(tables + column, real, 0.0))
-                tl.store(joints + place + own, weight * tl.exp(ratio), real)
+                real, column, sums = own < size * num_states, result + own % size, joints + place + own
+                conditional = tl.exp(tl.load(sums, real, 0.0) - finite(tl.load(tables + column, real, 0.0)))
+                weight = tl.where(
+                    root != 0, tl.where(value == IMPOSSIBLE, 0.0, 1.0), tl.load(shares + column, real, 0.0)
+                )
+                tl.store(sums, conditional * weight, real)
+                if PARTS == 2:
+                    change = tl.where(root != 0, 0.0, tl.load(shares + table_entries + column, real, 0.0))
+                    change += weight * tl.load(sums + joint_entries, real, 0.0)
+                    tl.store(sums + joint_entries, conditional * change, real)
             tl.debug_barrier()
-            for term in range(first, stop):
-                sums, count = shares + tl.load(terms + 3 * term), tl.load(terms + 3 * term + 2)
-                order = patterns + tl.load(terms + 3 * term + 1) + size * num_states
-                length = size * num_states // count
+            for index in range(first * PARTS, stop * PARTS):
+                term, source = terms + 3 * (index // PARTS), joints + index % PARTS * joint_entries + place
+                target, count = shares + index % PARTS * table_entries + tl.load(term), tl.load(term + 2)
+                order, length = patterns + tl.load(term + 1) + size * num_states, size * num_states // count
                 if count > 8 * length:
-                    _sum_rows(joints + place, order, sums, count, length, TILE // 4, TILE)
+                    _sum_rows(source, order, target, count, length, TILE // 4, TILE)
                 else:
-                    _sum_rows(joints + place, order, sums, count, length, 8, TILE)
+                    _sum_rows(source, order, target, count, length, 8, TILE)
             tl.debug_barrier()
 
 
