@@ -81,6 +81,8 @@ def _read(arguments: argparse.Namespace, layout: Layout) -> tuple[Examples, Exam
         train, test = samples.handwritten(arguments.seed)
         return train, train, test
     whole = train = reading.read(arguments.train, layout)
+    if whole.are_images:
+        raise fault(whole.source, None, "images have one model: use gendisc fit --config grid_crf")
     if arguments.test is None:
         train, test = whole.split(_HOLDOUT, arguments.seed)
     else:

@@ -42,6 +42,11 @@ def write_predictions(predictor: Predictor, examples: Examples, output: Path | N
                 for own in records
             )
             csv.writer(file).writerows(rows)
+        elif examples.are_images:
+            csv.writer(file).writerow(["image", "row", "column", "label", "probability"])
+            for own in records:
+                for row, pixels in enumerate(map(zip, own["labels"], own["probabilities"]), 1):
+                    csv.writer(file).writerows([own["image"], row, at, *pixel] for at, pixel in enumerate(pixels, 1))
         else:
             csv.writer(file).writerow(["sentence", "word", "tag", "probability"])
             for number, own in enumerate(records, 1):
@@ -50,7 +55,7 @@ def write_predictions(predictor: Predictor, examples: Examples, output: Path | N
 
 
 def _records(predictor: Predictor, examples: Examples) -> Iterator[dict[str, Any]]:
-    size = _CHUNK if predictor.recipe.supervised else max(len(examples), 1)
+    size = (16 if examples.are_images else _CHUNK) if predictor.recipe.supervised else max(len(examples), 1)
     for first in range(0, len(examples), size):
         chunk = examples.take(range(first, min(first + size, len(examples))))
         best, probabilities = predictor.infer(chunk)
@@ -61,6 +66,8 @@ def _records(predictor: Predictor, examples: Examples) -> Iterator[dict[str, Any
             if chunk.schema:
                 every = dict(zip(predictor.labels, probabilities[index].tolist(), strict=True))
                 yield {"line": line, "label": names[index], "probability": own[index], "probabilities": every}
+            elif chunk.are_images:
+                yield {"image": line, "labels": names[index], "probabilities": own[index]}
             else:
                 yield {
                     "line": line[0] if line else None,

@@ -149,4 +149,29 @@ class StepEncoder:
         return Encoded(steps, np.cumsum([0, *map(len, sequences)]))
 
 
-Encoder = TableEncoder | WordEncoder | StepEncoder
+@dataclass
+class ImageEncoder:
+    """Standardises each channel of images of any size."""
+
+    means: list[float]
+    scales: list[float]
+
+    @classmethod
+    def fit(cls, images: Sequence[Any]) -> "ImageEncoder":
+        pixels = np.stack(images).reshape(-1, images[0].shape[2])
+        scales = np.where(np.ptp(pixels, 0) > 0, pixels.std(0, np.float64), 1)
+        return cls(pixels.mean(0, np.float64).tolist(), scales.tolist())
+
+    @property
+    def num_features(self) -> int:
+        return len(self.means)
+
+    def transform(self, images: Sequence[Any]) -> Encoded:
+        if images[0].shape[2] != self.num_features:
+            raise ValueError(
+                f"expected images of {self.num_features} channels as in training, got {images[0].shape[2]}"
+            )
+        return Encoded(((np.stack(images) - self.means) / self.scales).astype(np.float32))
+
+
+Encoder = TableEncoder | WordEncoder | StepEncoder | ImageEncoder

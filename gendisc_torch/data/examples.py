@@ -49,13 +49,14 @@ class Schema(NamedTuple):
 
 @dataclass
 class Examples:
-    """Rows of a table, or sentences.
+    """Rows of a table, sentences or images.
 
     Attributes:
         inputs: A tuple for each row, of floats and strings, with NaN and None for missing. Or a list of words for each.
-        labels: A label for each row, a list of tags for each sentence, or None.
-        lines: The line of each row, or of each word of each sentence.
-        schema: A table's columns, and None for sentences.
+            Or a ``(height, width, channels)`` array for each.
+        labels: A label for each row, a list of tags for each sentence or image, or None.
+        lines: The line of each row, or of each word of each sentence; or the number of each image.
+        schema: A table's columns, and None for the others.
         notes: What the reader decided, for the user to check.
     """
 
@@ -68,6 +69,10 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.inputs)
+
+    @property
+    def are_images(self) -> bool:
+        return len(self) > 0 and getattr(self.inputs[0], "ndim", 0) == 3
 
     def flat_labels(self) -> list[str]:
         """Return a label for each row or word."""
@@ -101,7 +106,7 @@ class Examples:
     def split(self, share: float, seed: int) -> tuple["Examples", "Examples"]:
         """Hold out that share, and return the rest and it. Rows without labels are a series, whose end is held out."""
         if len(self) < 2:
-            unit = "row" if self.schema else "sentence"
+            unit = "row" if self.schema else "image" if self.are_images else "sentence"
             raise fault(self.source, None, f"one {unit} cannot be split for training and testing; give a test file")
         order = range(len(self)) if self.labels is None else self.shuffled(seed)
         cut = len(self) - min(max(1, int(share * len(self))), len(self) - 1)

@@ -57,7 +57,7 @@ def require_few_labels(examples: Examples) -> None:
 
 def choose_scheme(examples: Examples, asked: str | None) -> str | None:
     """Return the scheme whose constraints the models get: the one ``asked`` for, or one that the tags obey."""
-    if examples.schema or asked == "none":
+    if examples.schema or examples.are_images or asked == "none":
         return None
     if asked is not None:
         require_scheme(examples, asked)
@@ -103,7 +103,7 @@ def _key(label: str) -> str:
 def conform(examples: Examples, known: Sequence[str], scheme: str | None) -> None:
     """Spell a test file's labels as in training, check the ``scheme`` that was asked for, and note new labels."""
     unify_spellings(examples, known)
-    if scheme not in (None, "none") and not examples.schema:
+    if scheme not in (None, "none") and not (examples.schema or examples.are_images):
         require_scheme(examples, str(scheme))
     note_unseen(examples, known)
 

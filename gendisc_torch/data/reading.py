@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from gendisc_torch.data import labels, numbers, sentences, tables
+from gendisc_torch.data import images, labels, numbers, sentences, tables
 from gendisc_torch.data.delimited import Grid, find_delimiter, read_grid
 from gendisc_torch.data.examples import Examples, Layout, Schema, find_column
 from gendisc_torch.data.source import Source, fault
@@ -21,11 +21,16 @@ _FORMATS = {
 def read(path: str | Path, layout: Layout | None = None, *, labelled: bool = True) -> Examples:
     """Read a file to train on: CoNLL-U, CoNLL columns, CSV, TSV, label-tab-text or JSON Lines, perhaps gzipped.
 
+    A name that ends in ``.npz`` holds images.
+
     Raises:
         ValueError: Naming the file, the line and the cause.
     """
-    source, layout = Source.open(path), layout or Layout()
-    found = _read(source, layout.format or _guess_format(source), layout, None, labelled)
+    if Path(path).suffix.lower() == ".npz":
+        found = images.read(path, labelled=labelled)
+    else:
+        source, layout = Source.open(path), layout or Layout()
+        found = _read(source, layout.format or _guess_format(source), layout, None, labelled)
     if labelled:
         labels.unify_spellings(found)
         labels.require_few_labels(found)

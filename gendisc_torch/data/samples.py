@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 from sklearn.datasets import load_wine
 
-from gendisc_torch.data import dates, tables
+from gendisc_torch.data import dates, images, tables
 from gendisc_torch.data.examples import Examples, Layout
 
-Sample = Literal["requests", "tagged_requests", "wine", "regimes"]
+Sample = Literal["requests", "tagged_requests", "wine", "regimes", "noisy_digits"]
 
 _REQUESTS = {
     "travel": ["book a train from CITY to CITY on DAY", "is there a flight to CITY DAY", "how far is CITY from CITY"],
@@ -27,6 +27,8 @@ def load(name: Sample, seed: int = 0) -> Examples:
         wine = load_wine()
         pairs = zip(wine.data.tolist(), wine.target_names[wine.target].tolist(), strict=True)
         return _table(name, [dict(zip(wine.feature_names, row, strict=True), label=label) for row, label in pairs])
+    if name == "noisy_digits":
+        return images.from_arrays(name, *(own.numpy() for own in images.noisy_digits(seed=seed)))
     if name == "regimes":
         draw = np.random.default_rng(seed)
         levels = 3 * ((draw.random(1000) < 0.05).cumsum() % 2) + draw.normal(size=1000)

@@ -7,23 +7,26 @@ import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gendisc_torch.checks import IGNORE
-from gendisc_torch.data import reading
-from gendisc_torch.data.encoders import Encoder, StepEncoder, TableEncoder, WordEncoder
+from gendisc_torch.data import images, reading
+from gendisc_torch.data.encoders import Encoder, ImageEncoder, StepEncoder, TableEncoder, WordEncoder
 from gendisc_torch.data.examples import Examples, Schema
 from gendisc_torch.data.source import fault
 from gendisc_torch.files import replacing
+from gendisc_torch.graph import grid
 from gendisc_torch.models.tagger import Tagger
 from gendisc_torch.recipes.recipe import Recipe
 
 FORMAT = 1
 """The version of what a checkpoint holds under ``"gendisc"``, which includes the meaning of the features' names."""
 
-_ENCODERS = {kind.__name__: kind for kind in (TableEncoder, WordEncoder, StepEncoder)}
+_ENCODERS = {kind.__name__: kind for kind in (TableEncoder, WordEncoder, StepEncoder, ImageEncoder)}
 _BATCH = 2048  # examples labelled at once
+_PIXELS = 2**20  # likewise
 
 
 class Origin(NamedTuple):
@@ -37,7 +40,7 @@ class Origin(NamedTuple):
 
 @dataclasses.dataclass(repr=False)
 class Predictor:
-    """Labels raw data: a list of texts, of rows as lists or dicts, or of sentences as strings or lists of words.
+    """Labels raw data: a list of texts, of rows as lists or dicts, of sentences as strings or words, or of images.
 
     Attributes:
         labels: The names of the classes, tags or states.
@@ -71,27 +74,33 @@ class Predictor:
         return self
 
     def predict(self, raw: Any) -> list[Any]:
-        """Return a label for each text or row, or a list of tags for each sentence."""
-        examples = reading.from_python(raw, self.schema)
+        """Return a label for each text or row, a list of tags for each sentence, or rows of them for each image."""
+        examples = self._examples(raw)
         return self.by_example(examples, self.names(self.infer(examples, probabilities=False)[0]))
 
     def predict_proba(self, raw: Any) -> list[Any]:
-        """Return a dict of the labels' probabilities for each text or row, or a list of them for each sentence."""
-        examples = reading.from_python(raw, self.schema)
+        """Return a dict of the labels' probabilities for each text, row, word or pixel, grouped as by ``predict``."""
+        examples = self._examples(raw)
         rows = self.infer(examples)[1].tolist()
         return self.by_example(examples, [dict(zip(self.labels, row, strict=True)) for row in rows])
 
     @torch.no_grad()
     def infer(self, examples: Examples, *, probabilities: bool = True) -> tuple[Tensor, Tensor]:
-        """Return the number of the best label of each row or word, and the labels' probabilities, on the CPU."""
+        """Return the number of the best label of each row, word or pixel, and the labels' probabilities, on the CPU."""
         best, found = [torch.empty(0, dtype=torch.long)], [torch.empty(0, len(self.labels))]
         size, model = _BATCH if self.recipe.supervised else max(len(examples), 1), self.model.eval()
+        if examples.are_images:
+            size = max(1, _PIXELS // examples.inputs[0][..., 0].size)
         for first in range(0, len(examples), size):
             x = self.tensors(self.encoder.transform(examples.inputs[first : first + size])).to(self.device)
             if isinstance(model, Tagger):
                 chain = model(x)
                 best.append(chain.decode().values.cpu())
                 found += [chain.marginals().values.cpu()] if probabilities else []
+            elif examples.are_images:
+                graph = model(**as_grid(x))
+                best.append(graph.decode().flatten().cpu())
+                found += [graph.marginals().flatten(0, 1).cpu()] if probabilities else []
             else:
                 found.append(model.predict_proba(x).cpu())
                 best.append(found[-1].argmax(1).where(found[-1].any(1), IGNORE))
@@ -106,9 +115,11 @@ class Predictor:
 
     @staticmethod
     def by_example(examples: Examples, values: list[Any]) -> list[Any]:
-        """Group what was found for each word into sentences. Rows stay as they are."""
+        """Group what was found for each word into sentences, or each pixel into images. Rows stay as they are."""
         if examples.schema:
             return values
+        if examples.are_images:
+            return list(np.fromiter(values, object).reshape(-1, *examples.inputs[0].shape[:2]).tolist())
         ends = itertools.accumulate(map(len, examples.inputs), initial=0)
         return [values[first:stop] for first, stop in itertools.pairwise(ends)]
 
@@ -131,8 +142,20 @@ class Predictor:
         with replacing(path) as draft:
             torch.save({"gendisc": self.describe(), "state_dict": self.model.state_dict(prefix="model.")}, draft)
 
+    @property
+    def takes_images(self) -> bool:
+        return isinstance(self.encoder, ImageEncoder)
+
+    def _examples(self, raw: Any) -> Examples:
+        return images.from_arrays("the input", raw) if self.takes_images else reading.from_python(raw, self.schema)
+
     def __repr__(self) -> str:
         return f"Predictor({self.recipe.name}, {len(self.labels)} labels)"
+
+
+def as_grid(x: Tensor) -> dict[str, Any]:
+    """Return a ``GraphCRF``'s arguments for ``(batch, height, width, channels)`` images."""
+    return {"x": x.flatten(1, 2), "structure": grid(x.shape[1], x.shape[2], device=x.device)}
 
 
 def load(path: str | Path, *, device: torch.device | str = "cpu") -> Predictor:

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gendisc_torch.chain import TagConstraints
-from gendisc_torch.data.encoders import Encoder, StepEncoder, TableEncoder, WordEncoder
+from gendisc_torch.data.encoders import Encoder, ImageEncoder, StepEncoder, TableEncoder, WordEncoder
 from gendisc_torch.data.examples import Examples
 from gendisc_torch.data.source import fault
 from gendisc_torch.emissions import Categorical, Emission, Gaussian, Independent, Multinomial, Poisson
 from gendisc_torch.emissions.gaussian import CovarianceKind
-from gendisc_torch.models import HMM, BiLSTMCRF, LinearCRF, LogisticRegression, NaiveBayes
+from gendisc_torch.models import HMM, BiLSTMCRF, GraphCRF, LinearCRF, LogisticRegression, NaiveBayes
 
-Name = Literal["naive_bayes", "logistic_regression", "hmm", "crf", "bilstm_crf", "unsupervised_hmm"]
+Name = Literal["naive_bayes", "logistic_regression", "hmm", "crf", "bilstm_crf", "unsupervised_hmm", "grid_crf"]
 
 
 @dataclass
@@ -20,7 +20,8 @@ class Recipe:
 
     Args:
         name: The model. Naive Bayes and logistic regression take any labelled data, and label words one by one.
-            The unsupervised HMM takes a table whose rows are one series. The others take tagged sentences.
+            The unsupervised HMM takes a table whose rows are one series, and the grid CRF images. The others take
+            tagged sentences.
         alpha: The smoothing of a generative model. By default 1 for tables, 0.1 for sentences and 0 for a series.
         numbers: What a generative model takes a table's numbers for: real values, or counts.
         covariance: That of real values.
@@ -29,6 +30,7 @@ class Recipe:
         l1: The weight of |W|_1.
         states: The unsupervised HMM's.
         hidden_size: The BiLSTM's, in each direction.
+        objective: The grid CRF's: Bethe's likelihood, or the pseudo-likelihood.
     """
 
     name: Name = "naive_bayes"
@@ -40,6 +42,7 @@ class Recipe:
     l1: float = 0.0
     states: int = 2
     hidden_size: int = 100
+    objective: Literal["likelihood", "pseudo"] = "likelihood"
 
     @property
     def generative(self) -> bool:
@@ -51,6 +54,12 @@ class Recipe:
 
     def fit_encoder(self, train: Examples) -> Encoder:
         """Learn the features. A generative model gets few for a word, as it would count overlapping ones twice."""
+        if train.are_images != (self.name == "grid_crf"):
+            raise fault(
+                train.source, None, "images, which come in a .npz file, are for grid_crf, and it takes no other"
+            )
+        if train.are_images:
+            return ImageEncoder.fit(train.inputs)
         for_sentences = self.name in ("hmm", "crf", "bilstm_crf")
         if for_sentences if train.schema else not self.supervised:
             raise fault(
@@ -72,6 +81,11 @@ class Recipe:
         """Return the model, not yet fitted."""
         count, for_words = len(labels), isinstance(encoder, WordEncoder)
         constraints = None if scheme is None else TagConstraints.from_labels(labels, scheme)
+        if self.name == "grid_crf":
+            inference: dict[str, Any] = {"method": "loopy", "max_iter": 60, "tol": 0}
+            return GraphCRF(
+                count, arities=[2, 2], num_features=encoder.num_features, objective=self.objective, **inference
+            )
         if self.name == "bilstm_crf":
             return BiLSTMCRF(encoder.num_features, count, hidden_size=self.hidden_size, constraints=constraints)
         if not self.generative:

@@ -11,25 +11,30 @@ from gendisc_torch.chain import Packed
 from gendisc_torch.chain.inputs import step_mask
 from gendisc_torch.chain.packed import values_of
 
+_KEYS = ("y", "tags", "mask", "lengths", "sample_weight", "structure")
+
 
 class Batch(NamedTuple):
     x: Tensor | Packed
     labels: Tensor | Packed | None = None
     mask: Tensor | None = None
     sample_weight: Tensor | None = None
+    structure: Sequence[Tensor] | None = None
 
     @classmethod
     def of(cls, given: Any) -> "Batch":
         """Read ``x``, ``(x,)``, ``(x, labels)``, ``(x, tags, mask)``, or a dict of the arguments of ``fit``."""
         if isinstance(given, Mapping):
-            if "x" not in given or set(given) - {"x", "y", "tags", "mask", "lengths", "sample_weight"}:
-                raise ValueError(f"expected x, and any of y, tags, mask, lengths and sample_weight, got {list(given)}")
+            if "x" not in given or set(given) - {"x", *_KEYS}:
+                raise ValueError(f"expected x, and any of {', '.join(_KEYS)}, got {list(given)}")
             mask = (
                 given.get("mask")
                 if "lengths" not in given
                 else step_mask(given["x"], given.get("mask"), given["lengths"])
             )
-            return cls(given["x"], given.get("y", given.get("tags")), mask, given.get("sample_weight"))
+            return cls(
+                given["x"], given.get("y", given.get("tags")), mask, given.get("sample_weight"), given.get("structure")
+            )
         return cls(*given) if isinstance(given, Sequence) else cls(given)
 
     @property
@@ -37,8 +42,8 @@ class Batch(NamedTuple):
         return len(self.x) if isinstance(self.x, Packed) else self.x.shape[0]
 
     @property
-    def options(self) -> dict[str, Tensor]:
-        return {} if self.mask is None else {"mask": self.mask}
+    def options(self) -> dict[str, Any]:
+        return {name: own for name in ("mask", "structure") if (own := getattr(self, name)) is not None}
 
     def without_repeats(self, loader: Any, index: int) -> "Batch":
         """Give weight 0 to the example that a distributed sampler repeats so that all ranks get as many."""

@@ -16,7 +16,8 @@ class DiscriminativeModule(EvaluatingModule):
     """Fits a model by Adam, minimising mean loss + penalty / N. For logistic regression and the CRF, so does ``fit``.
 
     Args:
-        model: One of those two; any other tagger; or a fitted naive Bayes or HMM, which is made trainable.
+        model: One of those two; any other tagger; a ``GraphCRF``, or a net with its ``loss`` and ``decode``; or a
+            fitted naive Bayes or HMM, which is made trainable.
         lr: The first learning rate. It falls to zero over a run whose length is known.
         num_examples: N, the training rows or sequences over all ranks. By default it is read from the loader.
         joint_weight: For naive Bayes or an HMM, the w of ``hybrid_loss``.

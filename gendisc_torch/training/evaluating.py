@@ -48,7 +48,8 @@ class EvaluatingModule(LightningModule):
 
     @property
     def _tags(self) -> bool:
-        return isinstance(self.model, Tagger)
+        """Whether the model labels each step or variable of an example."""
+        return isinstance(self.model, Tagger) or (hasattr(self.model, "decode") and not hasattr(self.model, "predict"))
 
     def _read(self, given: Any) -> Batch:
         """Read a batch. In a tagger's pair, ``(batch, time)`` booleans cannot be tags, so they are the mask."""

@@ -10,9 +10,9 @@ from lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
 from gendisc_torch.chain import Packed
-from gendisc_torch.data import Examples, Layout, labels, reading, samples
+from gendisc_torch.data import Examples, Layout, images, labels, reading, samples
 from gendisc_torch.recipes import Predictor, Recipe
-from gendisc_torch.recipes.predictor import Origin
+from gendisc_torch.recipes.predictor import Origin, as_grid
 
 _GUESSED = Layout()
 
@@ -27,7 +27,7 @@ class FileDataModule(LightningDataModule):
         predict: The file to label.
         sample: The bundled task that is used if there is no training file.
         holdout: The share of the training file that is held out if there is no ``val``.
-        batch_size: Rows or sentences in a batch.
+        batch_size: Rows, sentences or images in a batch.
         seed: Chooses what is held out.
         layout: How the files are laid out.
     """
@@ -107,7 +107,10 @@ class FileDataModule(LightningDataModule):
         predictor, path = self.predictor, self.paths[part]
         assert path is not None
         labelled = predictor.recipe.supervised and part != "predict"
-        found = reading.read_like(path, self.layout, predictor.schema, labelled=labelled)
+        if predictor.takes_images:
+            found = images.read(path, labelled=labelled)
+        else:
+            found = reading.read_like(path, self.layout, predictor.schema, labelled=labelled)
         if labelled:
             labels.conform(found, predictor.labels, self.layout.scheme)
         return found
@@ -124,9 +127,12 @@ class FileDataModule(LightningDataModule):
         if not predictor.recipe.supervised:  # the rows are one series
             return DataLoader([0], collate_fn=lambda _: (predictor.tensors(encoded),))  # type: ignore[arg-type]
         tags = np.array(examples.label_numbers([*predictor.labels, *self.unseen]))
+        tags = tags.reshape(len(examples), -1) if examples.are_images else tags
 
-        def collate(chosen: list[int]) -> tuple[Any, Any]:
+        def collate(chosen: list[int]) -> Any:
             x, y = predictor.tensors(encoded.take(chosen)), torch.from_numpy(tags[encoded.rows_of(chosen)])
+            if examples.are_images:
+                return {**as_grid(x), "y": y}
             return x, x.with_values(y) if isinstance(x, Packed) else y
 
         if encoded.offsets is not None and predictor.recipe.name in ("naive_bayes", "logistic_regression"):

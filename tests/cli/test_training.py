@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -52,11 +53,9 @@ def write_sentences(path, rows):
 def test_each_config_runs_as_shipped(run, config):
     checkpoint = fit(run, config)
     predicted = [json.loads(line) for line in run("predict", "--ckpt_path", checkpoint).splitlines()]
-    assert all(
-        0 < share <= 1
-        for own in predicted
-        for share in ([own["probability"]] if "label" in own else own["probabilities"])
-    )
+    for own in predicted:
+        shares = torch.tensor(own["probability" if "label" in own else "probabilities"])
+        assert ((shares > 0) & (shares <= 1)).all()
     if config == "unsupervised_hmm":
         assert sorted(gd.load(checkpoint).model.emission.means[:, 0].tolist()) == pytest.approx([0, 3], abs=0.2)
         assert len(predicted) == 1000
@@ -64,6 +63,42 @@ def test_each_config_runs_as_shipped(run, config):
     shown = run("test", "--config", ROOT / "configs" / f"{config}.yaml", "--ckpt_path", checkpoint)
     assert metric(shown, "test_span_f1" if "words" in predicted[0] else "test_accuracy") > 0.9
     assert metric(run("validate", "--ckpt_path", checkpoint), "val_accuracy") == metric(shown, "test_accuracy")
+
+
+def test_images_are_labelled_at_any_size_and_better_than_pixel_by_pixel(run):
+    pixels, ink = gd.data.noisy_digits(count=60, side=16, noise=0.6)
+    colours = torch.stack([100 + 50 * pixels, torch.ones_like(pixels)], 3)
+    np.savez("train.npz", images=colours[:50], labels=7 * ink[:50])
+    np.savez("new.npz", images=colours[50:, :, :12])
+    checkpoint = fit(run, "grid_crf", "--data.train", "train.npz", "--data.batch_size=3")
+    found = gd.load(checkpoint).predict(colours[50:, :, :12])
+    regression = gd.LogisticRegression(1, 2).fit(pixels[:50].view(-1, 1), ink[:50].flatten())
+    alone = regression.predict(pixels[50:].view(-1, 1)).view_as(ink[50:]) == ink[50:]
+    assert ((np.array(found) == "7") == ink[50:, :, :12].numpy()).mean() > alone[:, :, :12].float().mean() + 0.04
+
+    predict = ["predict", "--ckpt_path", checkpoint, "--data.predict", "new.npz"]
+    assert [json.loads(line)["labels"] for line in run(*predict).splitlines()] == found
+    run(*predict, "--output", "out.csv")
+    assert Path("out.csv").read_text().splitlines()[-1].startswith(f"10,16,12,{found[9][15][11]},")
+    with pytest.raises(ValueError, match="2 channels as in training, got 1"):
+        gd.load(checkpoint).predict(pixels)
+
+
+@pytest.mark.parametrize(
+    ("config", "arrays", "message"),
+    [
+        ("grid_crf", {"images": np.zeros((2, 3, 3))}, "arrays named images and labels"),
+        ("grid_crf", {"images": np.zeros((2, 3)), "labels": 0}, r"got float64 \(2, 3\)"),
+        ("grid_crf", {"images": np.zeros((2, 3, 3)), "labels": np.zeros((2, 3), int)}, r"of shape \(2, 3, 3\)"),
+        ("grid_crf", {"images": np.full((2, 3, 3), np.nan), "labels": 0}, "image 1 has a pixel that is not"),
+        ("grid_crf", {"images": np.zeros((2, 1, 1)), "labels": np.full((2, 1, 1), -100)}, "has the label -100"),
+        ("crf", {"images": np.zeros((2, 3, 3)), "labels": np.zeros((2, 3, 3), int)}, "are for grid_crf"),
+    ],
+)
+def test_a_fault_in_a_file_of_images_is_named(run, config, arrays, message):
+    np.savez("bad.npz", **arrays)
+    with pytest.raises(SystemExit, match=f"bad.npz: .*{message}"):
+        fit(run, config, "--data.train", "bad.npz")
 
 
 def test_a_checkpoint_is_enough_to_tag_plain_text(run):
