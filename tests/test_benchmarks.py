@@ -47,7 +47,7 @@ def test_a_failure_is_named_and_loses_no_other_row(tmp_path):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_every_row_has_a_name_of_its_own_and_a_rival(monkeypatch, device):
     monkeypatch.syspath_prepend(FOLDER)
-    groups = ["chain", "long", "operations", "hmm", "naive_bayes", "discriminative", "trainers", "command"]
+    groups = ["chain", "long", "operations", "hmm", "naive_bayes", "discriminative", "graph", "trainers", "command"]
     races = [race for group in groups for race in importlib.import_module(group).races(device)]
     assert len({(race.task, race.size) for race in races}) == len(races)
     for race in races:

@@ -5,6 +5,7 @@ in site-packages, which would hide this repository's.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,12 +21,14 @@ LOOPY = {
     "loopy marginals": ["4,16,2", *HEADLINE, "1,128,5", "256,16,3", "4,32,21"],
     "loopy decode": ["4,16,2", *HEADLINE],
 }
-ALONE = {  # no peer; the sides of the last two double, so that their times should grow fourfold
-    "Bethe loss and gradients": ["4,16,2", *HEADLINE],
-    "gradients of loopy marginals": ["4,16,2", *HEADLINE],
-    "loopy marginals, growing": ["16,32,2", "16,64,2", "16,128,2", "16,256,2"],
-    "exact marginals, growing": ["64,4x64,2", "64,4x256,2", "64,4x1024,2"],
+GRADIENTS = {"Bethe loss and gradients": "loopy marginals", "gradients of loopy marginals": "Bethe loss and gradients"}
+"""These have no peer, and each is set beside a simpler task."""
+
+GROWING = {
+    "loopy marginals": ["16,32,2", "16,64,2", "16,128,2", "16,256,2"],
+    "exact marginals": ["64,4x256,2", "64,4x1024,2", "64,4x4096,2"],
 }
+"""Each size has four times the factors of the one before, so a linear cost gives a ratio of 0.25."""
 
 
 class Problem:
@@ -59,6 +62,10 @@ def ours(task: str, problem: Problem) -> Contender:
         return torch.autograd.grad(graph.loss(labels) if "loss" in task else graph.marginals().square().sum(), leaves)
 
     return Contender(run, lambda _: None, grad=True)
+
+
+def at_size(task: str, size: str, other: Problem) -> Contender:
+    return ours(task, Problem(size, other.unary.device.type))
 
 
 def pgmax(task: str, problem: Problem) -> Contender:
@@ -135,6 +142,11 @@ def races(device: str) -> Iterator[Race]:
         entrants: dict[str, Entrant] = {"gendisc": functools.partial(ours, "exact"), "pgmpy": pgmpy}
         targets: dict[str, float] = {"pgmpy": 200} if size == "64,10,2" else {}
         yield Race("exact marginals", size, functools.partial(Problem, size, device), entrants, targets=targets)
-    for task, sizes in ALONE.items():
-        for size in sizes:
-            yield Race(task, size, functools.partial(Problem, size, device), {"gendisc": functools.partial(ours, task)})
+    for (task, simpler), size in itertools.product(GRADIENTS.items(), ["4,16,2", *HEADLINE]):
+        make, entrants = functools.partial(Problem, size, device), {"gendisc": functools.partial(ours, task)}
+        yield Race(task, size, make, entrants, baselines={f"its {simpler}": functools.partial(ours, simpler)})
+    for task, sizes in GROWING.items():
+        for smaller, size in itertools.pairwise(sizes):
+            make, entrants = functools.partial(Problem, size, device), {"gendisc": functools.partial(ours, task)}
+            baselines = {"a quarter of the factors": functools.partial(at_size, task, smaller)}
+            yield Race(f"{task}, growing", size, make, entrants, baselines=baselines)

@@ -67,6 +67,11 @@ def test_no_examples_variables_or_factors(method, shape):
     assert unary.grad.isfinite().all()
 
 
+def test_an_offset_in_the_scores_does_not_keep_propagation_from_converging():
+    factors = [(scopes, 1000 + torch.eye(5)) for scopes in gd.graph.grid(8, 8)]
+    assert gd.FactorGraph(torch.randn(2, 64, 5) + 1000, factors, method="loopy").convergence().converged.all()
+
+
 def test_reductions():
     graph = gd.FactorGraph(torch.randn(2, 3, 2), [(chain(3), torch.eye(2))])
     labels = torch.tensor([[0, 1, -100], [1, 1, 0]])

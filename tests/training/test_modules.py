@@ -90,3 +90,16 @@ def test_a_counted_model_trains_on_the_hybrid_loss(trainer, name):
     )
     trainer(max_epochs=20, enable_checkpointing=False).fit(module, DataLoader(TensorDataset(*batch), 250))
     assert model.cpu().hybrid_loss(*batch[:2], 0.05, **options) < before
+
+
+def test_a_graph_crf_trains_on_a_fixed_structure_with_a_mask(trainer):
+    pixels, ink = gd.data.noisy_digits(count=24, side=16, noise=0.6)
+    mask = torch.rand(24, 256) < 0.95
+    x, labels = pixels.flatten(1).where(mask, torch.nan)[..., None], ink.flatten(1)
+    crf = gd.GraphCRF(2, gd.graph.grid(16, 16), num_features=1, objective="pseudo", method="loopy", max_iter=30, tol=0)
+    module, loader = gd.training.DiscriminativeModule(crf, lr=0.2), DataLoader(TensorDataset(x, labels, mask), 6)
+    run = trainer(max_epochs=8, enable_checkpointing=False)
+    run.fit(module, loader)
+    accuracy = (torch.cat(run.predict(module, loader)) == labels)[mask].float().mean()
+    assert run.test(module, loader, verbose=False)[0]["test_accuracy"] == pytest.approx(accuracy.item())
+    assert accuracy > ((x[..., 0] > 0.5) == labels)[mask].float().mean() + 0.05

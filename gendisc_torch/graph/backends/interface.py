@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from gendisc_torch.chain.logspace import finite
 from gendisc_torch.graph.ordering import Plan
 
 UNDECIDED, QUEUED = -1, -2
@@ -88,7 +89,7 @@ class PairList(NamedTuple):
     """All the factors of a pairwise problem as one list, for the kernels. Factor f has slots 2f and 2f + 1."""
 
     scopes: Tensor  # (slots,)
-    tables: Tensor  # (batch or 1, states, states, tables)
+    tables: Tensor  # (batch or 1, states, states, tables), each less its largest score
     table_of: Tensor  # (factors,) ascending
     by_variable: Tensor  # (slots,) the slots, sorted by their variable
     bounds: Tensor  # (variables + 1,) where each variable's slots begin in that
@@ -109,6 +110,7 @@ class PairList(NamedTuple):
         variables = torch.arange(problem.unary.shape[2] + 1, dtype=torch.int32, device=scopes.device)
         bounds = torch.searchsorted(owners, variables, out_int32=True)
         joined = torch.cat(tables, -1) if len(tables) > 1 else tables[0]
+        joined = joined - finite(joined.amax((1, 2), keepdim=True))  # a large offset's rounding would never settle
         return cls(scopes, joined.contiguous(), torch.cat(table_of), by_variable.int(), bounds)
 
 
