@@ -19,6 +19,8 @@ def terms(text: str) -> list[str]:
     >>> terms("A Café, 東京都")
     ['café', '東', '京', '都', '東京', '京都']
     """
+    if text.isascii():  # the general pattern gives the same, more slowly
+        return _ASCII_TERM.findall(text.lower())
     found = []
     for run, word in _patterns()[0].findall(fold(text)):
         found += [word] if word else [*run, *(run[place : place + 2] for place in range(len(run) - 1))]
@@ -34,6 +36,7 @@ def split_words(sentence: str) -> list[str]:
     return [part for token in _patterns()[1].findall(sentence) for part in _CLITIC.split(token) if part]
 
 
+_ASCII_TERM = re.compile(r"\w{2,}", re.ASCII)
 _CLITIC = re.compile(r"(?<=\w)(n['\u2019]t|['\u2019](?:s|re|ve|ll|d|m))$", re.IGNORECASE)
 
 

@@ -63,14 +63,11 @@ def pull_to_scores(problem: Problem, values: Tensor, totals: Tensor, gradient: T
         if problem.mask is not None:
             own = own * problem.mask[:, part.scopes].all(2)[:, None, :, None]
         for place, cavity in enumerate(incoming):
-            joint = sum(
-                incoming[:place] + incoming[place + 1 :], scores.unsqueeze(0)
-            )  # a new axis to reduce, if no other
+            joint = sum(incoming[:place] + incoming[place + 1 :], scores[None])  # torch takes no axes to mean all
             others = [0, *(axis + 2 for axis in range(len(incoming)) if axis != place)]
             mass = (joint - finite(joint.amax(others, keepdim=True))).exp()
-            found = found + mass[0] * (
-                own[..., place].reshape(cavity.shape) / mass.sum(others, keepdim=True)[0].clamp(min=0.5)
-            )
+            total = mass.sum(others, keepdim=True).clamp(min=0.5)
+            found = found + (mass * (own[..., place].reshape(cavity.shape) / total))[0]
         return found
 
     return _collect(problem, pull)

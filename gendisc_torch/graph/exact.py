@@ -48,7 +48,7 @@ def _size(size: int) -> str:
 def _flatten(graph: Graph, memory_limit: int, backend: str) -> tuple[Tensor, Structure]:
     """Return the scores as a backend takes them, having refused a graph that is too large."""
     batch, variables, states = graph.unary.shape
-    scopes = [own if own.is_cpu else _on_host(own) for own, _ in graph.factors]
+    scopes = [own if own.is_cpu else backends.call_constant(_on_host, own) for own, _ in graph.factors]
     joined = torch.cat([torch.zeros(0, dtype=torch.long, device="cpu"), *(own.flatten() for own in scopes)])
     arities, counts = [own.shape[1] for own in scopes], [own.shape[0] for own in scopes]
     structure = Structure(joined, arities, counts, variables, states, memory_limit, backend)
@@ -78,8 +78,7 @@ def infer(graph: Graph, memory_limit: int, backend: str, marginals: bool) -> tup
 def trace(graph: Graph, memory_limit: int, backend: str, noise: Tensor | None) -> Tensor:
     """Return the best labels, or draws; see ``Backend.trace``."""
     scores, structure = _flatten(graph, memory_limit, backend)
-    run = _trace.registered if needs_plain_torch() else _trace  # the dispatcher takes off a transform's wrappers
-    return cast(Tensor, run(scores.detach(), *structure, noise))
+    return cast(Tensor, backends.call_constant(_trace, scores.detach(), *structure, noise))
 
 
 _COPIES = WeakIdKeyDictionary()

@@ -36,8 +36,7 @@ def log_partition(problem: Problem, messages: Messages) -> Tensor:
 def decode(backend: str, problem: Problem, schedule: Schedule) -> tuple[Tensor, Tensor, Tensor]:
     """Return the labels that max-product finds, -100 if it finds none possible, and its iterations and residual."""
     problem = problem._replace(unary=problem.unary.detach(), scores=problem.scores.detach())
-    run = _decode.registered if needs_plain_torch() else _decode  # the dispatcher takes off a transform's wrappers
-    return cast(tuple[Tensor, Tensor, Tensor], run(*problem, *schedule, backend))
+    return cast(tuple[Tensor, Tensor, Tensor], backends.call_constant(_decode, *problem, *schedule, backend))
 
 
 # An operator's arguments are flat: the five parts of the problem, the three of the schedule if it has one, and its own.

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import gendisc_torch as gd
+from gendisc_torch.graph.backends import call_constant
+from gendisc_torch.graph.exact import _on_host
 from gendisc_torch.graph.ordering import make_plan
 from tests.graph.problems import Problem, close
 
@@ -158,6 +160,18 @@ def test_a_structure_is_planned_once_and_again_when_it_changes(device):
     assert make_plan.cache_info().misses == 1
     scopes[1, 1] = 3
     close(problem.graph(device).marginals(), Problem(unary.cpu(), [(scopes.cpu(), torch.eye(2))]).answers()[1], 1e-6)
+
+
+def test_the_copy_of_a_devices_scopes_is_never_stale(device):
+    edges = torch.tensor([[0, 1], [1, 2]], device=device)
+
+    def copy():
+        return call_constant(_on_host, edges.T).tolist()
+
+    assert copy() == copy() == [[0, 1], [1, 2]]
+    edges[1, 0] = 2
+    torch.func.grad(lambda x: x * len(copy()))(torch.ones(()))
+    assert copy() == [[0, 2], [1, 2]]
 
 
 def test_builders():
