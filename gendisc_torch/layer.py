@@ -70,11 +70,14 @@ class Layer(nn.Module):
     def _is_hf_initialized(self) -> bool:
         if self._unset:
             self._initialize_all({name: own for name, own in self._own_tensors() if not getattr(own, _HF_FLAG, False)})
-        return bool(self.__dict__.get(_HF_FLAG, False))
+        return self._in_hf_model()
 
     @_is_hf_initialized.setter
     def _is_hf_initialized(self, flag: bool) -> None:
         self.__dict__[_HF_FLAG] = flag
+
+    def _in_hf_model(self) -> bool:
+        return bool(self.__dict__.get(_HF_FLAG, False))
 
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name != _HF_FLAG]  # so that no inspector reads it

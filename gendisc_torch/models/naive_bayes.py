@@ -94,6 +94,8 @@ class NaiveBayes(GenerativeModel, Classifier):
         If counting suffices, the result is that of one :meth:`fit` to all the batches. A batch that needs EM gets it
         with the earlier batches' statistics held fixed.
         """
+        if not self.statistics and self._in_hf_model() and self._has_counted():
+            raise RuntimeError("from_pretrained does not load the counts that partial_fit adds to: use load_state_dict")
         options = em.Options(None, 1000, None, None, None, warm_start=True)
         self._fit(self.observe(x, y, sample_weight=sample_weight), options, self.statistics)
         return self
@@ -133,6 +135,9 @@ class NaiveBayes(GenerativeModel, Classifier):
 
     def log_likelihood(self, data: Observations) -> Tensor:
         return _weighted_sum((self._scores(data) + self.prior()).logsumexp(-1), data.weights)
+
+    def _has_counted(self) -> bool:
+        return any(table.fitted and not (table.given or table.frozen) for table in self.estimates())
 
     def _both_losses(self, x: ArrayLike, y: ArrayLike) -> tuple[Tensor, Tensor, Tensor]:
         x, y = self._tensor(x), self._tensor(y, "y")

@@ -65,6 +65,17 @@ def test_a_trained_head_is_kept(name, tmp_path):
     same(step(type(model).from_pretrained(tmp_path).head, inputs), step(model.head, inputs))
 
 
+def test_counting_does_not_silently_start_again(encoder, tmp_path):
+    model, x, y = own_model(lambda: gd.GaussianNB(2, 2)).from_pretrained(encoder), torch.randn(6, 2), [0, 1] * 3
+    model.head.partial_fit(x, y)
+    model.save_pretrained(tmp_path)
+    head = type(model).from_pretrained(tmp_path).head
+    with pytest.raises(RuntimeError, match="does not load the counts"):
+        head.partial_fit(x, y)
+    head.load_state_dict(model.head.state_dict())
+    assert head.partial_fit(x, y).statistics["prior"].tolist() == [6, 6]
+
+
 def test_the_models_own_initialiser_has_the_last_word(encoder):
     class Model(own_model(lambda: gd.CRF(3))):
         def _init_weights(self, module):
