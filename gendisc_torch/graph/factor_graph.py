@@ -3,51 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gendisc_torch.chain.linear_chain import Reduction
 from gendisc_torch.chain.logspace import finite, log_ratio, widen
 from gendisc_torch.chain.packed import register_container
+from gendisc_torch.chain.reductions import Reduction, reduce_rows
 from gendisc_torch.checks import IGNORE, require_shape
 from gendisc_torch.graph import bethe, exact, loopy, scoring
 from gendisc_torch.graph.backends.interface import Messages, Problem, Schedule
 from gendisc_torch.graph.inputs import Graph, make_graph
+from gendisc_torch.graph.settings import Convergence, Method, Settings
 from gendisc_torch.kernels import BackendName, choose
-
-Method = Literal["exact", "loopy"]
-
-
-class Convergence(NamedTuple):
-    """How propagation ended, for each example."""
-
-    converged: Tensor
-    iterations: Tensor
-    residual: Tensor  # the last iteration's largest change in a log message m, over 1 + |m|
-
-
-class Settings(NamedTuple):
-    """How inference is done. These are ``FactorGraph``'s options."""
-
-    method: Method = "exact"
-    damping: float = 0.5
-    max_iter: int = 200
-    tol: float | None = None
-    memory_limit: int = 2**31
-    backend: BackendName | None = None
-
-    def check(self) -> Self:
-        if self.method not in ("exact", "loopy"):
-            raise ValueError(f"expected method to be exact or loopy, got {self.method!r}")
-        if not 0 <= self.damping < 1:
-            raise ValueError(f"expected damping from 0 to below 1, got {self.damping}")
-        if self.max_iter < 1:
-            raise ValueError(f"expected max_iter of at least 1, got {self.max_iter}")
-        if self.tol is not None and not 0 <= self.tol < 1:
-            raise ValueError(f"expected tol from 0 to below 1, got {self.tol}")
-        return self
 
 
 @dataclass(init=False, repr=False, eq=False)  # DDP looks for an output's tensors in dataclasses, and not in pytrees
@@ -277,15 +246,10 @@ class FactorGraph:
         return labels if self.mask is None else labels.where(self.mask, IGNORE)
 
     def _reduce(self, log_probs: Tensor, graph: Graph, reduction: Reduction) -> Tensor:
-        if reduction not in ("none", "sum", "mean", "token_mean"):
-            raise ValueError(f"expected reduction to be none, sum, mean or token_mean, got {reduction!r}")
-        losses = 0.0 - log_probs
-        if reduction == "token_mean":
-            kept = torch.ones_like(graph.unary[..., 0], dtype=torch.bool) if graph.mask is None else graph.mask
-            losses = losses.sum() / kept.sum().clamp(min=1)
-        elif reduction != "none":
-            losses = losses.mean() if reduction == "mean" and losses.shape[0] > 0 else losses.sum()
-        return losses.to(self._dtype)
+        def kept() -> Tensor:
+            return torch.ones_like(graph.unary[..., 0], dtype=torch.bool) if graph.mask is None else graph.mask
+
+        return reduce_rows(0.0 - log_probs, reduction, kept, self._dtype)
 
 
 def _assemble(graph: Graph, settings: Sequence[Any]) -> FactorGraph:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from gendisc_torch.chain.inputs import step_mask
-from gendisc_torch.chain.linear_chain import Reduction
 from gendisc_torch.chain.logspace import working_dtype
+from gendisc_torch.chain.reductions import Reduction
 from gendisc_torch.checks import IGNORE, require_shape, require_tensor
-from gendisc_torch.graph.factor_graph import FactorGraph, Settings
+from gendisc_torch.graph.factor_graph import FactorGraph
 from gendisc_torch.graph.inputs import make_scopes
+from gendisc_torch.graph.settings import Settings
 from gendisc_torch.layer import Layer
 from gendisc_torch.matrices.layouts import multiply
 
