@@ -3,12 +3,15 @@
 import functools
 import importlib
 import importlib.util
+import math
 import os
 import warnings
 from types import ModuleType
 from typing import Literal
 
+import numpy as np
 import torch
+from torch import Tensor
 
 BackendName = Literal["reference", "numba", "triton"]
 
@@ -44,6 +47,14 @@ def load(package: str, name: str) -> ModuleType:
 def cpu_threads() -> int:
     """Return how many of torch's threads a kernel may use. In a forked child, OpenMP's would never answer."""
     return torch.get_num_threads() if os.getpid() == _IMPORTED_BY else 1
+
+
+def allocate(like: Tensor, *shape: int) -> Tensor:
+    """Return ``like.new_empty(shape)``. A large CPU buffer comes from NumPy, whose huge pages are quicker to fill."""
+    if like.is_cpu and type(like) is Tensor and isinstance(size := math.prod(shape), int) and size >= 2**20:
+        buffer = np.empty(size * like.element_size() + 64, np.uint8)
+        return torch.frombuffer(buffer, dtype=like.dtype, count=size, offset=-buffer.ctypes.data % 64).resize_(shape)
+    return like.new_empty(shape)
 
 
 @functools.cache

@@ -13,6 +13,8 @@ METHODS = {
     "log_prob": lambda chain: chain.log_prob(TAGS),
     "marginals": lambda chain: chain.marginals(),
     "entropy": lambda chain: chain.entropy(),
+    "pair_marginals": lambda chain: chain.pair_marginals(),
+    "kl": lambda chain: chain.kl(gd.LinearChain(2 * chain.emissions, chain.transitions, mask=chain.mask)),
     "viterbi": lambda chain: chain.viterbi()[1],
 }
 
@@ -92,6 +94,20 @@ def test_compiles_to_one_graph_for_any_size(fast):
         close(*results, 1e-6)
 
 
+def test_marginals_entropy_and_kl_compile_with_their_gradients(fast):
+    def step(emissions, transitions):
+        chain, other = (gd.LinearChain(own, transitions, backend=fast.backend) for own in (emissions, 2 * emissions))
+        return chain.marginals().square().sum((1, 2)) + chain.entropy() + chain.kl(other)
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    for stance, batch, length in [("default", 2, 4), ("fail_on_recompile", 4, 5)]:
+        problem = random_problem(batch, length, 3).to(fast.device)
+        with torch.compiler.set_stance(stance):
+            actual, expected = compiled(*problem.scores[:2]), step(*problem.scores[:2])
+        close([actual, *problem.gradients(actual)], [expected, *problem.gradients(expected)])
+
+
 def test_registered_operators_describe_their_outputs():
     problem = random_problem(2, 3, 2)
     scores = (*problem.scores, problem.mask, None)
@@ -100,6 +116,8 @@ def test_registered_operators_describe_their_outputs():
     calls = {
         "scan": (*scores, TAGS, True, False),
         "expect": (*constants, *messages, None, None, "row"),
+        "elbo": (*scores, *constants[:4], True),
+        "tangent_scan": (*constants, *constants[:4], None),
         "trace": (*constants, *messages, None),
         "trace_best": (*constants, *messages, 2),
     }

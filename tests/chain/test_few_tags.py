@@ -36,23 +36,24 @@ def compare(emissions, transitions, options):
 @pytest.mark.parametrize("own", [False, True])
 @pytest.mark.parametrize("tags", [1, 2, 3, 4, 9, 16])
 def test_ordinary_scores_are_answered(tags, own):
-    scores = compare(*problem(tags, 5, 120, own=own))
+    scores = compare(*problem(tags, 5, 260, own=own))
     assert numba_cpu.smooth(scores, None, "none") is not None
-    assert (numba_cpu.decode(scores) is not None) == (tags <= 4)
+    assert numba_cpu.decode(scores) is not None
 
 
 @pytest.mark.parametrize("scale", [10, 30, 100, 400])
 @pytest.mark.parametrize("zeros", [0, 0.3])
 def test_sharp_scores_lose_nothing(scale, zeros):
-    for _ in range(25):
-        emissions, transitions, options = problem(3, 1, 12, scale)
+    for tags in [2, 3, 3, 3, 5] * 5:
+        emissions, transitions, options = problem(tags, 1, 12, scale)
         compare(*(part.where(torch.rand(part.shape) >= zeros, -inf) for part in (emissions, transitions)), options)
 
 
 @pytest.mark.parametrize("value", [nan, inf])
 @pytest.mark.parametrize("place", ["emissions", "transitions", "start", "end"])
-def test_odd_scores_are_declined(place, value):
-    emissions, transitions, options = problem(3, 1, 6)
+@pytest.mark.parametrize("tags", [2, 3, 7])
+def test_odd_scores_are_declined(place, value, tags):
+    emissions, transitions, options = problem(tags, 1, 6)
     options["mask"] = None
     parts = {"emissions": emissions.nan_to_num_(0), "transitions": transitions, **options}
     parts[place].view(-1)[1] = value
@@ -70,8 +71,9 @@ def test_one_row_split_between_threads():
         torch.set_num_threads(before)
 
 
-def test_ties_in_float32():
-    emissions, transitions, options = problem(4, 40, 9, dtype=torch.float32)
+@pytest.mark.parametrize("tags", [2, 4, 5, 16])
+def test_ties_in_float32(tags):
+    emissions, transitions, options = problem(tags, 40, 9, dtype=torch.float32)
     options = {name: value.round() if name != "mask" else value for name, value in options.items()}
     fast, plain = (
         gd.LinearChain(emissions.round(), transitions.round(), **options, backend=b) for b in ("numba", "reference")

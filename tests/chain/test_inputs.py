@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gendisc_torch as gd
+from gendisc_torch.chain.backends.interface import Messages, Scores
 
 EMISSIONS, TRANSITIONS = torch.zeros(2, 3, 4), torch.zeros(4, 4)
 PACKED = gd.Packed(torch.zeros(5, 4), [2, 3])
@@ -84,6 +85,12 @@ def test_result_dtype(emissions, transitions, result):
     chain = gd.LinearChain(EMISSIONS.to(emissions), TRANSITIONS.to(transitions))
     outputs = chain.log_partition(), chain.marginals(), chain.pair_marginals(), chain.entropy(), chain.topk(2)[1]
     assert {output.dtype for output in outputs} == {result}
+
+
+def test_a_row_too_long_for_int32_times_is_refused():
+    emissions = torch.zeros(1, 1, 1).expand(1, 2**31, 1)
+    with pytest.raises(ValueError, match="rows of at most 2000000000 steps, got 2147483648"):
+        Messages.empty(Scores(emissions, *[emissions[0, 0]] * 3, None, None), both=False)
 
 
 @pytest.mark.parametrize("sparse", [False, True])

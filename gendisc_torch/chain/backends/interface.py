@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gendisc_torch.checks import IGNORE
+from gendisc_torch.kernels import allocate
 
 FIRST = -1
 """In ``Messages.previous``: the step is the first that its row keeps."""
@@ -21,6 +22,9 @@ DROPPED = -2
 
 BY_OFFSET = -1
 """As ``Scores.matrices_per_row``: packed rows have a matrix for each step, so a row's begin at its offset."""
+
+MOST_STEPS = 2_000_000_000
+"""In one row, whose times are int32. Offsets into the batch are int64."""
 
 CEILING = 16.0
 """A cap on shifted scores, whose maximum is 0 but for rounding. Only scores beyond 1e8 reach it."""
@@ -135,9 +139,13 @@ class Messages(NamedTuple):
         """Allocate what a scan of ``scores`` fills."""
         new, rows = scores.emissions.new_empty, scores.num_rows
         *steps, num_tags = scores.emissions.shape
+        if isinstance(longest := steps[-1], int) and longest > MOST_STEPS:
+            longest = longest if scores.offsets is None else int(scores.offsets.diff().max())
+            if longest > MOST_STEPS:
+                raise ValueError(f"expected rows of at most {MOST_STEPS} steps, got {longest}")
         return cls(
             new(rows, dtype=torch.float64),
-            new(1 + both, *steps, num_tags),
+            allocate(scores.emissions, 1 + both, *steps, num_tags),
             new(*steps),
             new(*steps, dtype=torch.int32),
             new(rows, dtype=torch.int32),
@@ -162,7 +170,7 @@ class Slopes(NamedTuple):
 
     @classmethod
     def empty(cls, messages: Messages) -> "Slopes":
-        return cls(*(part.new_empty(part.shape) for part in messages[:3]))
+        return cls(*(allocate(part, *part.shape) for part in messages[:3]))
 
 
 class Transfers(NamedTuple):

@@ -19,7 +19,7 @@ from gendisc_torch.chain.backends.numba_cpu.counting import expect_kernel
 from gendisc_torch.chain.backends.numba_cpu.scanning import scan_kernel
 from gendisc_torch.chain.backends.numba_cpu.tracing import search_kernel, trace_kernel
 from gendisc_torch.chain.backends.numba_cpu.transferring import transfer_kernel
-from gendisc_torch.kernels import cpu_threads
+from gendisc_torch.kernels import allocate, cpu_threads
 from gendisc_torch.kernels.numba_jit import Array
 
 _NO_MASK, _NO_TAGS, _NO_WEIGHTS = np.empty(0, bool), np.empty(0, np.int64), np.empty(0)
@@ -61,7 +61,7 @@ def expect(
     counts: Counts,
     tangent: tuple[Direction, Slopes] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    chains, marginals = _chains(scores, tags), torch.empty_like(scores.emissions)
+    chains, marginals = _chains(scores, tags), allocate(scores.emissions, *scores.emissions.shape)
     flat, num_tags = marginals.numpy().reshape(chains.emissions.shape), chains.emissions.shape[1]
     table = np.zeros(scores.counts_shape(counts), flat.dtype)
     tables, pairs = (table[:0], table) if counts == "step" else (table, table[:0])

@@ -1,4 +1,4 @@
-"""Viterbi for chains of at most four tags, with the beliefs in scalar registers.
+"""Viterbi with back-pointers, for chains whose beliefs fit in one vector or, with up to four tags, in scalar registers.
 
 It does the general kernels' arithmetic in the same order, so near ties fall the same way.
 """
@@ -7,12 +7,24 @@ from math import inf
 
 import numpy as np
 
-from gendisc_torch.chain.backends.numba_cpu.chains import Chains, is_kept, matrix_into, own_row
+from gendisc_torch.chain.backends.numba_cpu.chains import Chains, is_kept, matrix_into, own_row, poisoned
 from gendisc_torch.checks import IGNORE
 from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
-from gendisc_torch.kernels.simd import LANES, Vector, full, load, maximum, store, where
+from gendisc_torch.kernels.simd import (
+    LANES,
+    Vector,
+    first_lane,
+    full,
+    largest,
+    load,
+    load_scores,
+    maximum,
+    store,
+    store_scores,
+    where,
+)
 
-MOST_TAGS = 4
+MOST_TAGS = LANES
 
 _LARGEST = 1e7
 """Below this, rounding cannot lift a shifted score to ``CEILING``, which therefore need not be applied."""
@@ -57,7 +69,7 @@ def _point(beliefs: Array, time: int, onward: Four, wide: bool) -> Vector:
 
 
 @inline
-def _decode(chains: Chains, row: int, nothing: float, paths: Array, beliefs: Array, wide: bool) -> bool:
+def _decode_scalars(chains: Chains, row: int, nothing: float, paths: Array, beliefs: Array, wide: bool) -> bool:
     """Fill a row's path, which first holds the back-pointers out of each step. Past the last tag, scores are -inf."""
     first, stop, last = max(chains.offsets[row], 0), chains.offsets[row + 1], chains.emissions.shape[1] - 1
     moves = chains.transitions[matrix_into(chains, row, 0)].T
@@ -110,19 +122,60 @@ def _decode(chains: Chains, row: int, nothing: float, paths: Array, beliefs: Arr
     return final < 0 or (sound and closing > -inf)
 
 
+@inline
+def _decode_vector(chains: Chains, row: int, paths: Array, work: Array, pointers: Array) -> bool:
+    """Fill a row's path. ``work`` holds the padded transitions, and then the belief."""
+    first, stop, num_tags = max(chains.offsets[row], 0), chains.offsets[row + 1], chains.emissions.shape[1]
+    for source in range(num_tags):
+        store(work, (source, 0), load_scores(chains.transitions, (matrix_into(chains, row, 0), source, 0)))
+    belief = incoming = load_scores(chains.start, (own_row(chains.start, row), 0))
+    final, sound = -1, True
+    for step in range(first, stop):
+        if not is_kept(chains, step):
+            continue
+        emission = load_scores(chains.emissions, (step, 0))
+        shift, final = largest(poisoned(incoming + emission)), step
+        sound &= abs(shift) < _LARGEST
+        belief = (emission - shift) + incoming
+        store(work, (LANES, 0), belief)
+        incoming, pointer, place = load(work, (0, 0)) + work[LANES, 0], full(work, 0.0), full(work, 0.0)
+        for source in range(1, num_tags):
+            scores, place = load(work, (source, 0)) + work[LANES, source], place + 1.0
+            incoming, pointer = maximum(scores, incoming), where(scores > incoming, place, pointer)
+        store_scores(pointers, (step - first, 0), pointer)
+    closing = poisoned(belief + load_scores(chains.end, (own_row(chains.end, row), 0)))
+    tag = first_lane(closing == largest(closing))
+    if final >= 0 and not (sound and largest(closing) > -inf):
+        return False
+    for later in range(stop, first, -1):
+        step = max(later - 1, 0)
+        if is_kept(chains, step):
+            paths[step] = tag = tag if step == final else np.int64(pointers[np.uint64(step - first), np.uint64(tag)])
+        else:
+            paths[step] = IGNORE
+    return True
+
+
 @parallel
 def _decode_row(
-    row: int, worker: int, chains: Chains, nothing: float, paths: Array, beliefs: Array, valid: Array
+    row: int, worker: int, chains: Chains, nothing: float, paths: Array, work: Array, pointers: Array, valid: Array
 ) -> None:
-    if chains.emissions.shape[1] > 2:  # each call is compiled for its own constant
-        valid[row] = _decode(chains, row, nothing, paths, beliefs[worker], True)
+    if chains.emissions.shape[1] > 4:
+        valid[row] = _decode_vector(chains, row, paths, work[worker], pointers[worker])
+    elif chains.emissions.shape[1] > 2:  # each call is compiled for its own constant
+        valid[row] = _decode_scalars(chains, row, nothing, paths, work[worker], True)
     else:
-        valid[row] = _decode(chains, row, nothing, paths, beliefs[worker], False)
+        valid[row] = _decode_scalars(chains, row, nothing, paths, work[worker], False)
 
 
 @kernel
 def decode_kernel(chains: Chains, nothing: float, paths: Array, threads: int) -> bool:
     """Fill ``paths``, or return False if a row is impossible or has odd scores. ``nothing`` is -inf in their type."""
-    valid, workers = np.empty(len(chains.offsets) - 1, np.bool_), count_workers(threads, 30 * len(paths))
-    _decode_row(len(valid), workers, (chains, nothing, paths, scratch(chains.emissions, (workers, 4, _STEPS)), valid))
+    rows, num_tags, longest = len(chains.offsets) - 1, chains.emissions.shape[1], 0
+    for row in range(rows if num_tags > 4 else 0):
+        longest = max(longest, chains.offsets[row + 1] - chains.offsets[row])
+    valid, workers = np.empty(rows, np.bool_), count_workers(min(threads, rows), (20 + 4 * num_tags) * len(paths))
+    work = scratch(chains.emissions, (workers, LANES + 2, LANES) if num_tags > 4 else (workers, 4, _STEPS))
+    pointers = np.empty((workers, longest, num_tags), chains.emissions.dtype)
+    _decode_row(rows, workers, (chains, nothing, paths, work, pointers, valid))
     return bool(valid.all() and chains.transitions.sum() + chains.start.sum() + chains.end.sum() < inf)

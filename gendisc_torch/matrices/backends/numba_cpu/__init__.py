@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gendisc_torch.kernels import cpu_threads
+from gendisc_torch.kernels import allocate, cpu_threads
 from gendisc_torch.kernels.numba_jit import Array
 from gendisc_torch.matrices.backends.interface import Rows, Shares
 from gendisc_torch.matrices.backends.numba_cpu import dense, sparse
@@ -16,7 +16,7 @@ _ONES = np.empty(0)
 
 
 def normal_scores(x: Tensor, means: Tensor, roots: Tensor) -> Tensor:
-    scores = x.new_empty(x.shape[0], means.shape[0])
+    scores = allocate(x, x.shape[0], means.shape[0])
     dense.normal_kernel(_array(x), _array(means), _array(roots), scores.numpy(), cpu_threads())
     return scores
 
@@ -32,7 +32,7 @@ def moments(x: Tensor, shares: Shares, centers: Tensor) -> Tensor:
 
 
 def sparse_product(x: Rows, table: Tensor) -> Tensor:
-    scores = table.new_empty(x.offsets.shape[0] - 1, table.shape[1])
+    scores = allocate(table, x.offsets.shape[0] - 1, table.shape[1])
     sparse.product_kernel(*map(_array, x), _array(table), scores.numpy(), cpu_threads())
     return scores
 
