@@ -40,9 +40,9 @@ def tangent_scan(scores: Scores, tags: Tensor | None, both: bool, direction: Dir
 
 
 def count_chunks(scores: Scores) -> int:
-    """A whole row keeps two threads at most half busy. Its chunks keep them all busy, with ``tags`` times the work."""
+    """Chunks keep every thread busy, but take as long as a whole row would on about 0.6 * tags + 2 of them."""
     threads = cpu_threads()
-    if scores.num_rows * (scores.num_tags + 6) > 2 * threads or scores.mean_length < 2**14:
+    if scores.num_rows * (scores.num_tags + 3) > threads or scores.mean_length < 2**14:
         return 1
     return 8 * threads
 
