@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import inf, isnan
-from typing import Any, Generic, Literal
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
@@ -13,11 +13,10 @@ from gendisc_torch.chain.backends.interface import Counts, Messages, Scores
 from gendisc_torch.chain.inputs import LIMIT, aligned_values, make_scores, step_tags
 from gendisc_torch.chain.logspace import log_ratio
 from gendisc_torch.chain.packed import Packed, Steps, like, register_container, visible
+from gendisc_torch.chain.reductions import Reduction, reduce_rows
 from gendisc_torch.checks import detached, exports_onnx, readable, require, require_labels, require_shape
 from gendisc_torch.kernels import BackendName, choose
 from gendisc_torch.kernels.registration import needs_grad, needs_plain_torch
-
-Reduction = Literal["none", "sum", "mean", "token_mean"]
 
 
 @dataclass(init=False, repr=False, eq=False)  # DDP looks for an output's tensors in dataclasses, and not in pytrees
@@ -87,8 +86,6 @@ class LinearChain(Generic[Steps]):
 
     def loss(self, tags: Tensor | Packed, *, reduction: Reduction = "mean") -> Tensor:
         """Return ``-log_prob(tags)``: for each row, summed, or averaged over rows or over kept steps."""
-        if reduction not in ("none", "sum", "mean", "token_mean"):
-            raise ValueError(f"expected reduction to be none, sum, mean or token_mean, got {reduction!r}")
         scores, given = self._scores, step_tags(self.emissions, tags, self._scores.num_tags)
         gold = None if given.dtype == torch.bool else given
         if gold is None:
@@ -98,11 +95,7 @@ class LinearChain(Generic[Steps]):
             # A backend answers a tag out of range with NaN, which is cheaper to look for than the tag.
             if readable(losses) and not needs_plain_torch() and isnan(losses.numpy(force=True).sum()):
                 require_labels(gold.where(scores.kept(), 0), scores.num_tags, "tags")
-        if reduction == "none":
-            return losses.to(self._dtype, copy=True)  # a copy may be changed in place; backward reads the original
-        if reduction == "token_mean":
-            return (losses.sum() / scores.kept(gold).sum().clamp(min=1)).to(self._dtype)
-        return (losses.mean() if reduction == "mean" and scores.num_rows > 0 else losses.sum()).to(self._dtype)
+        return reduce_rows(losses, reduction, lambda: scores.kept(gold), self._dtype)
 
     def score(self, tags: Tensor | Packed) -> Tensor:
         """Return the ``(batch,)`` unnormalised score of ``tags``, summed over paths if they are sets."""

@@ -5,7 +5,7 @@ from typing import get_args
 from torch import Tensor
 
 from gendisc_torch.chain import LinearChain
-from gendisc_torch.chain.linear_chain import Reduction
+from gendisc_torch.chain.reductions import Reduction
 from gendisc_torch.models import crf
 
 

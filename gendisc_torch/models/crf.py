@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from gendisc_torch.chain import LinearChain, Packed, TagConstraints
-from gendisc_torch.chain.linear_chain import Reduction
 from gendisc_torch.chain.packed import Steps, values_of
+from gendisc_torch.chain.reductions import Reduction
 from gendisc_torch.checks import require_shape
 from gendisc_torch.kernels import BackendName
 from gendisc_torch.layer import Layer

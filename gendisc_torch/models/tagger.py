@@ -9,8 +9,8 @@ from torch import Tensor
 from gendisc_torch import matrices
 from gendisc_torch.chain import LinearChain, Packed
 from gendisc_torch.chain.inputs import step_mask, step_tags
-from gendisc_torch.chain.linear_chain import Reduction
 from gendisc_torch.chain.packed import Steps, like, values_of
+from gendisc_torch.chain.reductions import Reduction
 from gendisc_torch.checks import IGNORE
 from gendisc_torch.models.base import Model
 
