@@ -128,13 +128,12 @@ def slope_log_step(vectors: Array, slot: int, transitions: Array, along: Array, 
 @inline
 def absorb_slopes(tangent: Tangent, step: int, backward: int, vectors: Array, slot: int) -> float:
     """Follow ``absorb``, store the slopes, and return the likeliest tag's: it is taken off to keep the others small."""
-    likeliest, peak = 0, -inf
+    peaks = centers = full(vectors, -inf)
     for block in range(0, vectors.shape[2], LANES):
         belief = load(vectors, (BELIEF, slot, block))
-        top = largest(belief)
-        if top > peak:
-            likeliest, peak = block + first_lane(belief == top), top
-    center: float = vectors[SLOPE_IN, slot, likeliest] + tangent.emissions[step, likeliest]
+        own = load(vectors, (SLOPE_IN, slot, block)) + load_scores(tangent.emissions, (step, block))
+        peaks, centers = maximum(belief, peaks), where(belief > peaks, poisoned(own), centers)
+    center: float = largest(where(peaks == largest(peaks), centers, -inf))
     for block in range(0, vectors.shape[2], LANES):
         incoming = load(vectors, (SLOPE_IN, slot, block))
         slope = (load_scores(tangent.emissions, (step, block)) - center) + incoming

@@ -10,7 +10,7 @@ from gendisc_torch.graph.backends.interface import Messages, Pair, PairList, Pro
 from gendisc_torch.graph.backends.numba_cpu.elimination import eliminate_kernel
 from gendisc_torch.graph.backends.numba_cpu.propagation import propagate_kernel, settle_kernel
 from gendisc_torch.graph.ordering import Plan
-from gendisc_torch.kernels import cpu_threads
+from gendisc_torch.kernels import allocate, cpu_threads
 from gendisc_torch.kernels.numba_jit import Array
 
 _NO_MASK = np.empty((0, 0), np.bool_)
@@ -30,12 +30,12 @@ def settle(problem: Problem, values: Tensor, totals: Tensor, labels: Tensor, sla
 
 
 def sum_out(scores: Tensor, plan: Plan, marginals: bool) -> tuple[Tensor, Tensor]:
-    found = scores.new_empty(len(scores), scores.shape[1] if marginals else 0)
+    found = allocate(scores, len(scores), scores.shape[1] if marginals else 0)
     return _eliminate(scores[None], plan, found.numpy(), *_NO_DRAWS), found
 
 
 def curvature(scores: Tensor, plan: Plan, direction: Tensor) -> Tensor:
-    found = scores.new_empty(scores.shape)
+    found = allocate(scores, *scores.shape)
     _eliminate(torch.stack([scores, direction]), plan, found.numpy(), *_NO_DRAWS)
     return found
 
