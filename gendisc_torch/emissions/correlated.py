@@ -16,18 +16,20 @@ from torch import Tensor
 from gendisc_torch import kernels, matrices
 from gendisc_torch.chain.logspace import working_dtype
 from gendisc_torch.checks import exports_onnx, plainly_readable
-from gendisc_torch.kernels.registration import Gradients, Operator, differentiate_plainly, needs_plain_torch
+from gendisc_torch.kernels.registration import Gradients, Operator, differentiate_plainly, needs_grad, needs_plain_torch
 from gendisc_torch.matrices import Shares
 from gendisc_torch.matrices.backends.interface import LOG_ROOT_2_PI
 
 _WIDEST_SWEEP = 64  # a GPU program holds a few matrices in its registers
+WIDEST_ON_CPU = 256  # beyond it a matrix outgrows the cache, and a BLAS does better
 
 
 def scores(x: Tensor, means: Tensor, roots: Tensor, tied: bool) -> Tensor:
     """Return the ``(rows, classes)`` log-densities of each row's observed values. If ``tied``, the roots are equal."""
     if exports_onnx():  # which has no Cholesky factorisation, so that a missing value gives NaN
         return _block_scores(x, means, roots, None, roots) + _peaks(roots)
-    if tied and plainly_readable(x) and math.isfinite(x.detach().sum(dtype=working_dtype(x.dtype))):
+    by_torch = tied and (needs_plain_torch() or needs_grad(x, means, roots) or x.shape[1] > WIDEST_ON_CPU)
+    if by_torch and plainly_readable(x) and math.isfinite(x.detach().sum(dtype=working_dtype(x.dtype))):
         return _tied_scores(x, means, roots[0]) + _peaks(roots)
     if needs_plain_torch():
         return _plain_scores(x, means, roots) + _peaks(roots)
@@ -42,6 +44,11 @@ def _peaks(roots: Tensor) -> Tensor:
 
 
 def _run_scores(x: Tensor, means: Tensor, roots: Tensor, tied: bool) -> Tensor:
+    if whitening := _whitening(x):
+        found: Tensor = whitening.scores(x, means, roots[:1] if tied else roots)
+        if (spoilt := found[:, 0].isnan()).any():
+            found[spoilt] = _plain_scores(x[spoilt], means, roots)
+        return found
     if (sweeping := _sweeping(x)) is None:
         return _plain_scores(x, means, roots).contiguous()
     if tied:
@@ -95,9 +102,8 @@ def moments(x: Tensor, shares: Shares, centers: Tensor, roots: Tensor | None) ->
     found = []
     for k, rows in enumerate(order[len(order) - sum(counts) :].split(counts)):
         weights = centers.new_ones(len(rows)) if shares.weights is None else shares.weights[rows]
-        found.append(
-            _moments(x[rows], weights[:, None], centers[k : k + 1], None if roots is None else roots[k : k + 1])
-        )
+        own = centers[k : k + 1], None if roots is None else roots[k : k + 1]
+        found.append(_moments(x.index_select(0, rows), weights[:, None], *own))
     totals, products = zip(*found, strict=True)
     return torch.cat(totals), torch.cat(products)
 
@@ -106,6 +112,8 @@ def _moments(
     x: Tensor, weights: Tensor, centers: Tensor, roots: Tensor | None, pulls: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Also fill ``pulls``, if given, with each row's weighted sum over the classes of P r."""
+    if roots is None and (whitening := _whitening(x)):
+        return cast(tuple[Tensor, Tensor], whitening.moments(x, weights, centers))
     count, width = centers.shape
     totals, products = torch.zeros_like(centers), centers.new_zeros(count, width, width)
     precisions, sweeping = None if roots is None else _precisions(roots), _sweeping(x)
@@ -164,6 +172,15 @@ def _sweeping(x: Tensor) -> ModuleType | None:
     from gendisc_torch.emissions import sweeping
 
     return sweeping
+
+
+def _whitening(x: Tensor) -> ModuleType | None:
+    """Return the module of the Numba kernels, if they suit ``x``."""
+    if x.shape[1] > WIDEST_ON_CPU or kernels.choose(None, x.device) != "numba":
+        return None
+    from gendisc_torch.emissions import whitening
+
+    return whitening
 
 
 def _budget(x: Tensor, num_classes: int) -> int:

@@ -60,7 +60,7 @@ class Gaussian(Family):
 
     @property
     def has_temporaries(self) -> bool:  # type: ignore[override]
-        return self.kind == "full" and self.tied
+        return self.kind == "full" and self.tied and self.mean.shape[-1] > correlated.WIDEST_ON_CPU
 
     @classmethod
     def from_moments(cls, means: ArrayLike, covariances: ArrayLike, *, tied: bool = False, **options: float) -> Self:
