@@ -24,6 +24,8 @@ def test_scores_gradients_and_statistics(width, tied, monkeypatch):
     x = x.where(torch.rand_like(x) < torch.linspace(0, 1, len(x), device=DEVICE)[:, None], torch.nan).requires_grad_()
     weights, leaves = torch.rand_like(x[:, :2]), [x, *emission.make_trainable().double().parameters()]
 
+    monkeypatch.setattr(correlated, "_whitening", lambda _: None)
+
     def results(kernel):
         monkeypatch.setattr(correlated, "_sweeping", lambda _: kernel)
         scores = emission(x)
