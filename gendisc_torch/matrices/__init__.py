@@ -10,14 +10,13 @@ from gendisc_torch.matrices.layouts import (
     entries,
     is_sparse,
     located,
-    multiply,
     refuse_entries,
     require_range,
     select_columns,
     select_rows,
     with_entries,
 )
-from gendisc_torch.matrices.ops import centred_moments, log_product, moments, normal_scores, totals
+from gendisc_torch.matrices.ops import centred_moments, log_product, moments, multiply, normal_scores, totals
 
 __all__ = [
     "ArrayLike",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gendisc_torch.checks import BadValue, as_dtype, detached, plainly_readable, refuse, require
+from gendisc_torch.checks import BadValue, detached, plainly_readable, refuse, require
 
 
 def is_sparse(x: Tensor) -> bool:
@@ -116,15 +116,6 @@ def concatenate(parts: Sequence[Tensor]) -> Tensor:
     if is_sparse(parts[0]):
         return torch.cat([part.to_sparse_coo() for part in parts]).to_sparse_csr()
     return torch.cat(list(parts))
-
-
-def multiply(x: Tensor, table: Tensor) -> Tensor:
-    """Return ``x @ table`` in the dtype of ``table``, under autocast too."""
-    x, device = as_dtype(x, table.dtype), x.device.type
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return x @ table
-    with torch.autocast(device, enabled=False):
-        return x @ table
 
 
 def _for_each_entry(x: Tensor, by_row: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from gendisc_torch import kernels
 from gendisc_torch.checks import as_dtype, exports_onnx, may_hold
-from gendisc_torch.kernels.registration import Gradients, Operator, differentiate_plainly, needs_plain_torch
+from gendisc_torch.kernels.registration import Gradients, Operator, differentiate_plainly, is_traced, needs_plain_torch
 from gendisc_torch.matrices.backends import reference
 from gendisc_torch.matrices.backends.interface import Backend, Rows, Shares
-from gendisc_torch.matrices.layouts import is_sparse, multiply
+from gendisc_torch.matrices.layouts import is_sparse
 
 
 def normal_scores(x: Tensor, means: Tensor, roots: Tensor) -> Tensor:
@@ -21,6 +21,17 @@ def normal_scores(x: Tensor, means: Tensor, roots: Tensor) -> Tensor:
         return reference.normal_scores(x, means, roots)
     scores: Tensor = _normal_scores(x.contiguous(), means.contiguous(), roots.contiguous())
     return scores
+
+
+def multiply(x: Tensor, table: Tensor) -> Tensor:
+    """Return ``x @ table`` in the dtype of ``table``, under autocast too."""
+    x, device = as_dtype(x, table.dtype), x.device.type
+    if _is_narrow(x, table):
+        return cast(Tensor, _narrow_product(x, table))
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return x @ table
+    with torch.autocast(device, enabled=False):
+        return x @ table
 
 
 def log_product(
@@ -86,6 +97,14 @@ def _multiply_rows(x: Rows, table: Tensor, dtype: torch.dtype) -> Tensor:
     return reference.sparse_product(x, table) if _plainly(table) else cast(Tensor, _sparse_product(*x, table))
 
 
+def _is_narrow(x: Tensor, table: Tensor) -> bool:
+    """Return whether this is a CPU product of many rows with a small table, at which a BLAS is slow."""
+    if is_traced(x) or not (x.is_cpu and table.is_cpu) or x.layout != torch.strided or not x.dim() == table.dim() == 2:
+        return False
+    fits = x.numel() >= 2**20 and x.shape[1] == table.shape[0] <= 1024 and table.shape[1] <= 32
+    return fits and x.dtype in (torch.float32, torch.float64) and x.is_contiguous() and not _plainly(x)
+
+
 def _backend(beside: Tensor) -> Backend:
     return cast(Backend, kernels.load(f"{__package__}.backends", kernels.choose(None, beside.device)))
 
@@ -121,6 +140,13 @@ def _product_backward(
     return None, None, None, _soft_totals(*flat[:3], weights, table.shape[0]).to(table.dtype).where(table != -inf, 0)
 
 
+def _narrow_backward(
+    flat: Sequence[Any], _: Sequence[Tensor], gradients: Gradients, needs: Sequence[bool]
+) -> Gradients:
+    (x, table), weights = flat, cast(Tensor, gradients[0])
+    return weights @ table.T if needs[0] else None, x.T @ weights if needs[1] else None
+
+
 _ROWS = "Tensor offsets, Tensor columns, Tensor values"
 
 _normal_scores = Operator(
@@ -133,6 +159,12 @@ _soft_moments = Operator(
     "soft_moments(Tensor x, Tensor weights, Tensor centers) -> Tensor",
     run=lambda x, weights, centers: moments(x, Shares(None, weights, len(centers)), centers),
     fake=lambda x, weights, centers: centers.new_empty(3, *centers.shape),
+)
+_narrow_product = Operator(
+    "narrow_product(Tensor x, Tensor table) -> Tensor",
+    run=lambda x, table: kernels.load(f"{__package__}.backends", "numba").narrow_product(x, table),
+    fake=lambda x, table: x.new_empty(x.shape[0], table.shape[1]),
+    backward=_narrow_backward,
 )
 _sparse_product = Operator(
     f"sparse_product({_ROWS}, Tensor table) -> Tensor",

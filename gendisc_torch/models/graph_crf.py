@@ -15,7 +15,7 @@ from gendisc_torch.graph.factor_graph import FactorGraph
 from gendisc_torch.graph.inputs import make_scopes
 from gendisc_torch.graph.settings import Settings
 from gendisc_torch.layer import Layer
-from gendisc_torch.matrices.layouts import multiply
+from gendisc_torch.matrices import multiply
 
 Structure = Sequence[Tensor]
 

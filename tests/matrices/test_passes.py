@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gendisc_torch import kernels
-from gendisc_torch.matrices import Rows, Shares
+from gendisc_torch.matrices import Rows, Shares, multiply
 from gendisc_torch.matrices.backends import reference
 
 SIZES = [(0, 3, 2), (1, 1, 1), (7, 17, 3), (131, 5, 17), (70, 140, 33)]
@@ -67,3 +67,18 @@ def test_threads_share_the_work_without_loss():
             torch.testing.assert_close(cpu.sparse_totals(sparse, shares, 40), shares.table().T @ x.double())
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("rows", "width", "count"), [(1025, 1024, 1), (10_623, 99, 17), (350_002, 3, 2)])
+def test_a_product_with_few_columns(rows, width, count, dtype):
+    x, table = (torch.randint(-3, 4, shape).to(dtype).requires_grad_() for shape in ((rows, width), (count, width)))
+    weights = torch.randint(-1, 2, (rows, count)).to(dtype)  # whole numbers, so that every sum is exact
+
+    def results(product):
+        first = torch.autograd.grad(product, (x, table), weights, create_graph=True)
+        return product, first, torch.autograd.grad(first[1].sum(), x)
+
+    found = multiply(x, table.T)
+    assert "Narrow" in found.grad_fn.name()
+    torch.testing.assert_close(results(found), results(x @ table.T), rtol=0, atol=0)

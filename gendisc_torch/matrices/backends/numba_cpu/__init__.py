@@ -10,7 +10,7 @@ from gendisc_torch.matrices.backends.interface import Rows, Shares
 from gendisc_torch.matrices.backends.numba_cpu import dense, sparse
 from gendisc_torch.matrices.backends.numba_cpu.sparse import has_repeats
 
-__all__ = ["has_repeats", "moments", "normal_scores", "sparse_product", "sparse_totals"]
+__all__ = ["has_repeats", "moments", "narrow_product", "normal_scores", "sparse_product", "sparse_totals"]
 
 _ONES = np.empty(0)
 
@@ -29,6 +29,12 @@ def moments(x: Tensor, shares: Shares, centers: Tensor) -> Tensor:
         labels = _array(shares.classes), _array(shares.weights)
         dense.hard_moments_kernel(_array(x), *labels, _array(centers), sums, cpu_threads())
     return torch.from_numpy(sums)
+
+
+def narrow_product(x: Tensor, table: Tensor) -> Tensor:
+    scores = allocate(table, x.shape[0], table.shape[1])
+    dense.product_kernel(_array(x), _array(table.contiguous()), scores.numpy(), cpu_threads())
+    return scores
 
 
 def sparse_product(x: Rows, table: Tensor) -> Tensor:

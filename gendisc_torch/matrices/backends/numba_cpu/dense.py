@@ -1,10 +1,11 @@
-"""Passes over a dense matrix. Each subtracts a class's own mean before it squares, so nothing cancels."""
+"""Passes over a dense matrix. Those that square subtract a class's own mean first, so nothing cancels."""
 
 from math import inf, log, nan, sqrt
 
 import numpy as np
 
 from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
+from gendisc_torch.kernels.products import GROUP, sum_product
 from gendisc_torch.kernels.simd import LANES, Vector, first_lane, full, load, load_scores, store, store_scores, where
 from gendisc_torch.matrices.backends.interface import LOG_ROOT_2_PI
 
@@ -70,6 +71,26 @@ def normal_kernel(x: Array, means: Array, roots: Array, scores: Array, threads: 
             entry[3] = log(root) - LOG_ROOT_2_PI if root != 0 else 0.0
     workers = count_workers(threads, len(x) * blocks * (10 + 3 * width))
     _score_rows(-(-len(x) // _ROWS), workers, (x, panels, scores))
+
+
+@parallel
+def _multiply_rows(task: int, _: int, x: Array, panel: Array, scores: Array) -> None:
+    stop = len(x) if task == len(x) // _ROWS - 1 else (task + 1) * _ROWS  # the last task takes the rest
+    for row in range(task * _ROWS, stop, GROUP):
+        first = max(min(row, stop - GROUP), 0)
+        for block in range(0, scores.shape[1], LANES):
+            found = sum_product(x, first, panel, block, len(panel))
+            for k in range(GROUP):
+                store_scores(scores, (first + k, block), found[k])
+
+
+@kernel
+def product_kernel(x: Array, table: Array, scores: Array, threads: int) -> None:
+    """Fill ``scores`` with ``x @ table``, where ``x`` has at least a block of rows."""
+    panel = scratch(x, (len(table), -(-table.shape[1] // LANES) * LANES))
+    for column, k in np.ndindex(table.shape):
+        panel[column, k] = table[column, k]
+    _multiply_rows(len(x) // _ROWS, count_workers(threads, len(x) * panel.size // LANES), (x, panel, scores))
 
 
 @parallel
