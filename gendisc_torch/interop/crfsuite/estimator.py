@@ -235,7 +235,9 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         return weights.score(to_rows(sequences, model["attributes"], grow=False), table), transitions
 
     def _by_label(self, marginals: Tensor) -> list[dict[str, float]]:
-        return list(map(dict, map(zip, itertools.repeat(self._fitted()["classes"]), marginals.tolist())))
+        """Read the numbers from one flat view. A list for each token would set off full garbage collections."""
+        classes, numbers = self._fitted()["classes"], iter(marginals.flatten().numpy().data)
+        return [dict(zip(classes, numbers, strict=False)) for _ in range(len(marginals))]
 
     def _named_weights(self, table: str, rows: str) -> dict[tuple[str, str], float] | None:
         """Build the dict once for each fit, since programs look it up in loops."""
