@@ -56,10 +56,7 @@ def _run_elbo(*flat: Any) -> tuple[Tensor, ...]:
     if q[0] is not None:
         direction = [mine - theirs for mine, theirs in zip(p[:4], q, strict=True)]
         if any(not readable(part) or not isfinite(part.sum()) for part in direction):
-            # However improbable, a path that p allows and q bans gives -inf. With a prize for each ban, it is the best.
-            prize = torch.finfo(p.emissions.dtype).max / 1e4
-            marks = p.rescored(part.nan_to_num(-inf, prize, -inf) for part in direction)
-            banned = chunks.scan(backend, marks, None, False, True).value > prize / 2
+            banned = reference.allows_a_banned_path(partial(chunks.scan, backend), p, direction)
             direction = [part.nan_to_num_(0, 0, 0) for part in direction]
     messages, slopes = backend.tangent_scan(p, None, both, Direction(*direction))
     expected = slopes.value if banned is None else slopes.value.masked_fill(banned, inf)

@@ -71,11 +71,11 @@ def test_packed_equals_padded(engine, kind, method):
     close([actual, *problem.gradients(actual)], results(problem, None, "reference", method))
 
 
-def test_kl_is_infinite_if_a_banned_path_is_possible_at_all(fast):
+def test_kl_is_infinite_if_a_banned_path_is_possible_at_all(engine):
     """Tag 1 is all but impossible in the first row, and a dead end in the second."""
-    emissions = torch.tensor([[[0.0, -900], [0, 0]], [[0, 5], [0, -inf]]], device=fast.device, requires_grad=True)
-    stay, banned = torch.eye(2, device=fast.device).log(), torch.tensor([0, -inf], device=fast.device)
-    p, q = (gd.LinearChain(emissions, stay, start=start, backend=fast.backend) for start in (None, banned))
+    emissions = torch.tensor([[[0.0, -900], [0, 0]], [[0, 5], [0, -inf]]], device=engine.device, requires_grad=True)
+    stay, banned = torch.eye(2, device=engine.device).log(), torch.tensor([0, -inf], device=engine.device)
+    p, q = (gd.LinearChain(emissions, stay, start=start, backend=engine.backend) for start in (None, banned))
     assert p.kl(q).tolist() == [inf, 0]
     close(torch.autograd.grad(p.kl(q).sum(), emissions)[0], torch.zeros(2, 2, 2), 1e-6)
 

@@ -121,7 +121,20 @@ def elbo(p: Scores, q: Sequence[Tensor] | None) -> tuple[Tensor, Tensor]:
         return _grid(p, emitted.sum(-1) + moved).sum(1) + (started + ended).sum(1)
 
     value = finite(messages.value) - expected(p[:4])
-    return value if q is None else value + expected(q), messages.value
+    if q is not None:
+        differences = [(mine - theirs).detach() for mine, theirs in zip(p[:4], q, strict=True)]
+        banned = allows_a_banned_path(scan, p, differences) & ~value.isnan()
+        value = (value + expected(q)).masked_fill(banned, -inf)
+    return value, messages.value
+
+
+def allows_a_banned_path(scan: Callable[..., Messages], p: Scores, differences: Sequence[Tensor]) -> Tensor:
+    """Return whether p allows a path that q bans, however improbable. With a prize for a ban in p - q, it wins."""
+    prize = torch.finfo(p.emissions.dtype).max / 1e4
+    return (
+        scan(p.rescored(part.nan_to_num(-inf, prize, -inf) for part in differences), None, False, True).value
+        > prize / 2
+    )
 
 
 def filtered_marginals(scores: Scores, messages: Messages) -> Tensor:
@@ -268,9 +281,8 @@ def _by_time(moves: Tensor, previous: Tensor) -> Sequence[Tensor]:
 
 
 def _weigh(probabilities: Tensor, scores: Tensor) -> Tensor:
-    """Return ``probabilities * scores``, in which a score of probability 0 counts for nothing."""
-    scores = scores.where(probabilities != 0, 0)
-    return (probabilities * finite(scores)).where(scores != -inf, -inf)
+    """Return ``probabilities * scores``, in which a ban, or a score of probability 0, counts for nothing."""
+    return probabilities * finite(scores.where(probabilities != 0, 0))
 
 
 def _row_weights(messages: Messages, weights: Tensor | None) -> Tensor:
