@@ -53,3 +53,15 @@ def test_every_row_has_a_name_of_its_own_and_a_rival(monkeypatch, device):
     for race in races:
         rivals = {*race.entrants, *race.baselines} - {"gendisc"}
         assert "gendisc" in race.entrants and rivals and set(race.targets) <= {*rivals, "ms"}, race
+
+
+def test_a_path_is_judged_by_its_score(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    chain = importlib.import_module("chain")
+    problem = chain.Problem("3,40,5 ragged", "per-step", "cpu")
+    posterior = problem.crf(problem.emissions, mask=problem.mask, moves=problem.moves)
+    best, other = (problem.along(tags[problem.mask]) for tags in (posterior.decode(), problem.tags))
+    gap = (posterior.log_prob(posterior.decode()) - posterior.log_prob(problem.tags)).sum()
+    assert (best - other).sum().item() == pytest.approx(gap.item(), rel=1e-5)
+    assert chain.falls_short(best, best) == 0
+    assert 0.01 < chain.falls_short(other, best) < chain.falls_short(best + 1e-5, best)

@@ -3,6 +3,7 @@
 A size is batch, time, tags.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 
 from chain_peers import PEERS, pytorch_crf, pytorch_crf_graphed
 from chain_problems import Problem, gendisc
-from racing import OURS, Race, Work, largest_difference, relative_difference, share_that_differ
+from racing import OURS, Contender, Entrant, Race, Work, largest_difference, relative_difference, share_that_differ
 from torch import Tensor
 
 TAGGING = ["32,128,9", "64,512,17", "256,256,48", "32,512,128"]
@@ -24,6 +25,7 @@ TARGETS: dict[str, dict[str, dict[str, float]]] = {
         "Viterbi": {"torch-struct": 15, "dynamax": 15},
     },
 }
+ROUNDING = 1e-4  # what near ties in float32 may cost the paths of one problem, in all
 CHARTED = {"loss": "CRF loss and gradients", "marginals": "marginals", "Viterbi": "Viterbi"}
 
 
@@ -32,8 +34,23 @@ def drawn_apart(answer: Tensor, expected: Tensor) -> Tensor:
     return (answer.mean() - expected.mean()).abs() / (2 * expected.var() / len(expected)).sqrt() / 600
 
 
+def falls_short(answer: Tensor, expected: Tensor) -> Tensor:
+    """Return 0.01 where a peer's paths miss the best score by a thousandth, and infinity if they beat gendisc's.
+
+    Tags are not compared: on a long row, a peer that does not renormalise rounds many near ties the wrong way.
+    """
+    shortfall, size = (expected - answer).sum(), expected.abs().sum()
+    return (10 * shortfall.clamp(min=0) / size).where(shortfall > -ROUNDING, math.inf)
+
+
+def by_score(enter: Entrant, problem: Problem) -> Contender | None:
+    """Enter a decoder whose answer is the scores along its paths."""
+    found = enter(problem)
+    return found and dataclasses.replace(found, answer=lambda output: problem.along(found.answer(output)))
+
+
 ERRORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "Viterbi": share_that_differ,  # near ties may flip
+    "Viterbi": falls_short,
     "sampling": drawn_apart,
     **dict.fromkeys(["log partition", "top-k", "entropy", "KL"], relative_difference),
 }
@@ -44,6 +61,8 @@ def race(task: str, make: "functools.partial[Problem]", **options: Any) -> Race:
     size, variant, _ = make.args
     peers = PEERS | ({"pytorch-crf graphed": pytorch_crf_graphed} if options.get("work") and size in TAGGING else {})
     entrants = {name: functools.partial(enter, task) for name, enter in {OURS: gendisc, **peers}.items()}
+    if task == "Viterbi":
+        entrants = {name: functools.partial(by_score, enter) for name, enter in entrants.items()}
     options.setdefault("entrants", entrants)
     return Race(
         f"{task}, {variant}" if variant else task, size, make, error=ERRORS.get(task, largest_difference), **options
@@ -76,4 +95,5 @@ def races(device: str) -> Iterator[Race]:
                     name: functools.partial(pytorch_crf, task, module=module)
                     for name, module in ((OURS, "gendisc_torch.interop.torchcrf"), ("pytorch-crf", "torchcrf"))
                 }
-                yield Race(f"{task}, stand-in", size, make, entrants, ERRORS.get(task, largest_difference))
+                error = share_that_differ if task == "Viterbi" else largest_difference
+                yield Race(f"{task}, stand-in", size, make, entrants, error)

@@ -73,6 +73,15 @@ class Problem:
         rows = [torch.as_tensor(row)[:length] for row, length in zip(values[:CHECKED], self.lengths, strict=False)]
         return torch.cat(rows)
 
+    def along(self, path: Any) -> Tensor:
+        """Return the float64 score of each step of the first rows' paths, which lie end to end."""
+        tags = torch.as_tensor(path).to(self.mask.device).long()
+        rows, times = self.mask.nonzero()[: len(tags)].unbind(1)
+        moves = self.transitions[tags.roll(1), tags].double()
+        if self.moves is not None:
+            moves += self.moves.detach()[rows, times, tags.roll(1), tags]
+        return moves.where(times > 0, self.start[tags]) + self.emissions.detach()[rows, times, tags]
+
     def drawn(self, paths: Tensor) -> Tensor:
         """Return the emission scores along ``(draws, batch, time)`` paths."""
         return self.emissions.detach().gather(2, paths.permute(1, 2, 0).clamp(min=0).long())[self.mask].flatten()
