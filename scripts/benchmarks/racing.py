@@ -119,6 +119,7 @@ def run_race(race: Race, problem: Any, names: list[str], seconds: float | None, 
                 continue
             last = first
             if first < PATIENCE or name.startswith(COMPILING) or memory["device_mb"] > 0:
+                _settle(cuda)
                 last, memory = _watch(contender, cuda)[1:]
             times[name] = [last] if last > max(1000 * seconds, 100) else []
             waiting |= {} if times[name] else {name: contender}
@@ -131,7 +132,7 @@ def run_race(race: Race, problem: Any, names: list[str], seconds: float | None, 
     yield results
     for _ in range(ROUNDS):
         for name, contender in waiting.items():
-            time.sleep(0 if cuda else 0.03)  # until the last one's threads have stopped spinning
+            _settle(cuda)
             deadline = time.perf_counter() + (seconds or 0) / ROUNDS
             times[name].append(_time(contender, cuda)[1])
             while time.perf_counter() < deadline:
@@ -142,6 +143,15 @@ def run_race(race: Race, problem: Any, names: list[str], seconds: float | None, 
 
 def describe(failure: BaseException) -> str:
     return f"{type(failure).__name__}: {' '.join(str(failure).split())[:200]}"
+
+
+def _settle(cuda: bool) -> None:
+    """Wait, for half a second at most, until no thread pool spins. One that does takes cores from the next library."""
+    for _ in range(0 if cuda else 50):
+        began = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - began < 0.001:
+            return
 
 
 def _time(contender: Contender, cuda: bool) -> tuple[Any, float]:

@@ -27,6 +27,7 @@ from typing import Any
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # lets scikit-learn take CUDA tensors; it is read at import
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA logs a slow compilation as an error
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import machine
