@@ -70,7 +70,9 @@ def test_threads_share_the_work_without_loss():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("rows", "width", "count"), [(1025, 1024, 1), (10_623, 99, 17), (350_002, 3, 2)])
+@pytest.mark.parametrize(
+    ("rows", "width", "count"), [(1025, 1024, 32), (10_623, 99, 1), (10_623, 99, 17), (350_002, 3, 2)]
+)
 def test_a_product_with_few_columns(rows, width, count, dtype):
     x, table = (torch.randint(-3, 4, shape).to(dtype).requires_grad_() for shape in ((rows, width), (count, width)))
     weights = torch.randint(-1, 2, (rows, count)).to(dtype)  # whole numbers, so that every sum is exact

@@ -4,13 +4,28 @@ from math import inf, log, nan, sqrt
 
 import numpy as np
 
+from gendisc_torch.kernels import simd
 from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
 from gendisc_torch.kernels.products import GROUP, sum_product
-from gendisc_torch.kernels.simd import LANES, Vector, first_lane, full, load, load_scores, store, store_scores, where
+from gendisc_torch.kernels.simd import (
+    LANES,
+    Vector,
+    first_lane,
+    full,
+    load,
+    load_scores,
+    prefetch,
+    store,
+    store_scores,
+    where,
+)
 from gendisc_torch.matrices.backends.interface import LOG_ROOT_2_PI
 
 _ROWS = 128
 """Rows in one block of work."""
+
+_AHEAD = 1024
+"""How many numbers ahead a product asks for its input."""
 
 _RUN = 16
 """Columns summed in the working precision before their sum is added in float64."""
@@ -78,15 +93,35 @@ def _multiply_rows(task: int, _: int, x: Array, panel: Array, scores: Array) -> 
     stop = len(x) if task == len(x) // _ROWS - 1 else (task + 1) * _ROWS  # the last task takes the rest
     for row in range(task * _ROWS, stop, GROUP):
         first = max(min(row, stop - GROUP), 0)
+        for place in range(0, GROUP * len(panel), LANES):
+            prefetch(x, (first + GROUP, place + _AHEAD))
         for block in range(0, scores.shape[1], LANES):
             found = sum_product(x, first, panel, block, len(panel))
             for k in range(GROUP):
                 store_scores(scores, (first + k, block), found[k])
 
 
+@parallel
+def _dot_rows(task: int, _: int, x: Array, vector: Array, scores: Array) -> None:
+    """Multiply by a single column, with lanes along the features."""
+    whole = len(vector) & -LANES
+    for row in range(task * _ROWS, min(len(x), (task + 1) * _ROWS)):
+        values, sums = x[row], full(x, 0.0)
+        for block in range(0, whole, LANES):
+            prefetch(x, (row, block + _AHEAD))
+            sums = sums + load(values, (block,)) * load(vector, (block,))
+        found = simd.total(sums)
+        for column in range(max(whole, 0), len(vector)):
+            found += values[column] * vector[column]
+        scores[row, 0] = found
+
+
 @kernel
 def product_kernel(x: Array, table: Array, scores: Array, threads: int) -> None:
     """Fill ``scores`` with ``x @ table``, where ``x`` has at least a block of rows."""
+    if table.shape[1] == 1:
+        _dot_rows(-(-len(x) // _ROWS), count_workers(threads, x.size // 4), (x, table.reshape(-1), scores))
+        return
     panel = scratch(x, (len(table), -(-table.shape[1] // LANES) * LANES))
     for column, k in np.ndindex(table.shape):
         panel[column, k] = table[column, k]
