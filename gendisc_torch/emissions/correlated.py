@@ -28,8 +28,8 @@ def scores(x: Tensor, means: Tensor, roots: Tensor, tied: bool) -> Tensor:
     """Return the ``(rows, classes)`` log-densities of each row's observed values. If ``tied``, the roots are equal."""
     if exports_onnx():  # which has no Cholesky factorisation, so that a missing value gives NaN
         return _block_scores(x, means, roots, None, roots) + _peaks(roots)
-    by_torch = tied and (needs_plain_torch() or needs_grad(x, means, roots) or x.shape[1] > WIDEST_ON_CPU)
-    if by_torch and plainly_readable(x) and math.isfinite(x.detach().sum(dtype=working_dtype(x.dtype))):
+    shared = tied and plainly_readable(x) and (needs_plain_torch() or needs_grad(x, means, roots) or not _whitening(x))
+    if shared and math.isfinite(x.detach().sum(dtype=working_dtype(x.dtype))):
         return _tied_scores(x, means, roots[0]) + _peaks(roots)
     if needs_plain_torch():
         return _plain_scores(x, means, roots) + _peaks(roots)
@@ -175,8 +175,8 @@ def _sweeping(x: Tensor) -> ModuleType | None:
 
 
 def _whitening(x: Tensor) -> ModuleType | None:
-    """Return the module of the Numba kernels, if they suit ``x``."""
-    if x.shape[1] > WIDEST_ON_CPU or kernels.choose(None, x.device) != "numba":
+    """Return the module of the Numba kernels, if they suit ``x``. A few wide rows do not repay copying the matrices."""
+    if x.shape[1] > min(WIDEST_ON_CPU, len(x) + 16) or kernels.choose(None, x.device) != "numba":
         return None
     from gendisc_torch.emissions import whitening
 

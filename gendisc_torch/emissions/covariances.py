@@ -6,10 +6,11 @@ A root of 0 leaves its column out of the density. That is what becomes of a colu
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gendisc_torch.checks import refuse
+from gendisc_torch.checks import plainly_readable, refuse
 from gendisc_torch.emissions.estimates import Estimate, bounded
 
 
@@ -83,13 +84,13 @@ class Full(Covariance):
         scale = (weight.rsqrt() / unit).where(seen, 0)
         unseen = (spread.overall / unit.square()).where(varies, 2).where(~seen, 0)
         matrix = scatter * scale[..., None] * scale[..., None, :] + unseen.diag_embed()
-        if torch.linalg.cholesky_ex(matrix - eye).info.any():
+        if not _is_positive(matrix - eye):
             values, vectors = torch.linalg.eigh(matrix)
             least = torch.ones_like(values[..., :1])
             if in_em:
                 least = torch.linalg.matrix_norm(self() * unit[..., None, :], 2)[..., None].clamp(min=1) ** -2
             matrix = (vectors * values.maximum(least).maximum(1e-14 * values[..., -1:])[..., None, :]) @ vectors.mT
-        roots = _inverse(torch.linalg.cholesky(matrix)) / unit[..., None, :]
+        roots = _inverse(_cholesky(matrix)) / unit[..., None, :]
         self.assign(roots.where(varies[..., None] & varies[..., None, :], 0))
 
     def give_covariances(self, covariances: Tensor) -> None:
@@ -122,6 +123,22 @@ class Full(Covariance):
 
 def _eye(like: Tensor) -> Tensor:
     return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+
+
+def _cholesky(matrices: Tensor) -> Tensor:
+    """Leave small ones to NumPy. torch wakes its threads for each, which takes milliseconds on a busy machine."""
+    if plainly_readable(matrices) and matrices.shape[-1] <= 32 and not matrices.requires_grad:
+        return torch.from_numpy(np.linalg.cholesky(matrices.numpy()))
+    factors: Tensor = torch.linalg.cholesky(matrices)
+    return factors
+
+
+def _is_positive(matrices: Tensor) -> bool:
+    try:
+        _cholesky(matrices)
+    except (np.linalg.LinAlgError, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+        return False
+    return True
 
 
 def _inverse(lower: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from gendisc_torch import matrices
 from gendisc_torch.chain.logspace import logsumexp
 from gendisc_torch.checks import IGNORE, as_integers, plainly_readable, require_labels, require_shape, require_weights
+from gendisc_torch.kernels.registration import is_traced
 from gendisc_torch.matrices import ArrayLike
 from gendisc_torch.models.base import Model
 
@@ -19,9 +20,11 @@ class Classifier(Model):
     def predict(self, x: ArrayLike) -> Tensor:
         """Return each row's most probable class, the lowest if tied, and -100 if none is possible."""
         with torch.no_grad():
-            best, classes = self._ranking(x).max(-1)
-        if plainly_readable(best) and best.numpy().min(initial=0) > -inf:
-            return classes
+            scores = self._ranking(x)
+        few = not is_traced(scores) and plainly_readable(scores) and scores.numel() < 2**15
+        if few and (array := scores.numpy()).min(initial=0) > -inf:  # torch's max wakes its threads even for two rows
+            return torch.as_tensor(array.argmax(-1), device=scores.device)
+        best, classes = scores.max(-1)
         return classes.where(best > -inf, IGNORE)
 
     def predict_proba(self, x: ArrayLike) -> Tensor:

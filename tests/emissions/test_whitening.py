@@ -9,7 +9,7 @@ from gendisc_torch.emissions import Gaussian, correlated
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "width", "count"), [(0, 2, 2), (1, 1, 1), (67, 3, 17), (130, 16, 2), (2001, 37, 3), (90, 256, 2)]
+    ("rows", "width", "count"), [(0, 2, 2), (1, 1, 1), (67, 3, 17), (130, 16, 2), (2001, 37, 3), (600, 256, 2)]
 )
 def test_scores_and_statistics(rows, width, count, tied, dtype, monkeypatch):
     x = 1e5 + 10 * torch.randn(3000, width).double() @ (torch.eye(width) + torch.rand(width, width) / width).double()
