@@ -6,17 +6,15 @@ from typing import NamedTuple
 from gendisc_torch.chain.backends.interface import BY_OFFSET
 from gendisc_torch.checks import IGNORE
 from gendisc_torch.kernels.elementary import exp
+from gendisc_torch.kernels.log_vectors import finite, poisoned, times
 from gendisc_torch.kernels.numba_jit import Array, inline
 from gendisc_torch.kernels.simd import (
     LANES,
-    Vector,
     full,
     load,
     load_scores,
     maximum,
-    minimum,
     store,
-    where,
 )
 
 
@@ -79,24 +77,6 @@ def matrix_into(chains: Chains, row: int, time: int) -> int:
 def own_row(scores: Array, row: int) -> int:
     """Return where a row finds its start or end scores."""
     return row if len(scores) > 1 else 0
-
-
-@inline
-def poisoned(scores: Vector) -> Vector:
-    """Replace NaN by +inf, which a maximum cannot drop."""
-    return minimum(scores, inf)
-
-
-@inline
-def finite(scores: Vector) -> Vector:
-    """Replace -inf by 0, so that the result can be subtracted."""
-    return where(scores > -inf, scores, 0.0)
-
-
-@inline
-def times(mass: Vector, values: Vector) -> Vector:
-    """Multiply, so that where there is no mass the value counts for nothing, even if it is not finite."""
-    return where(mass == 0.0, 0.0, mass * values)
 
 
 @inline

@@ -19,9 +19,9 @@ from gendisc_torch.chain.backends.numba_cpu.chains import (
     fill_slope_panel,
     matrix_into,
     padded_width,
-    times,
 )
 from gendisc_torch.kernels.elementary import exp
+from gendisc_torch.kernels.log_vectors import times
 from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
 from gendisc_torch.kernels.products import GROUP, sum_product
 from gendisc_torch.kernels.simd import (

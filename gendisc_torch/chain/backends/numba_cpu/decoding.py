@@ -7,8 +7,9 @@ from math import inf
 
 import numpy as np
 
-from gendisc_torch.chain.backends.numba_cpu.chains import Chains, is_kept, matrix_into, own_row, poisoned
+from gendisc_torch.chain.backends.numba_cpu.chains import Chains, is_kept, matrix_into, own_row
 from gendisc_torch.checks import IGNORE
+from gendisc_torch.kernels.log_vectors import poisoned
 from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
 from gendisc_torch.kernels.simd import (
     LANES,

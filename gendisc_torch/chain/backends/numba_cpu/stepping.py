@@ -7,8 +7,9 @@ from math import inf
 from math import log as scalar_log
 
 from gendisc_torch.chain.backends.interface import CEILING
-from gendisc_torch.chain.backends.numba_cpu.chains import Tangent, finite, poisoned, times
+from gendisc_torch.chain.backends.numba_cpu.chains import Tangent
 from gendisc_torch.kernels.elementary import exp, log
+from gendisc_torch.kernels.log_vectors import finite, poisoned, times
 from gendisc_torch.kernels.numba_jit import Array, inline
 from gendisc_torch.kernels.products import GROUP, max_product, row_product, sum_product
 from gendisc_torch.kernels.simd import (

@@ -11,17 +11,14 @@ import triton.language as tl
 from gendisc_torch.chain.backends.triton_cuda.pieces import (
     DROPPED,
     FIRST,
-    INF,
     extent,
-    finite,
     first_matrix,
     load_tile,
     matrix_into,
-    nan_unless,
     num_steps,
     pick,
-    times,
 )
+from gendisc_torch.kernels.log_blocks import INF, finite, nan_unless, times
 from gendisc_torch.kernels.triton_jit import Block, Blocks, Pointer, Size, kernel
 
 

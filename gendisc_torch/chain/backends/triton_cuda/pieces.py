@@ -5,37 +5,14 @@ import triton.language as tl
 
 from gendisc_torch import checks
 from gendisc_torch.chain.backends import interface
+from gendisc_torch.kernels.log_blocks import INF
 from gendisc_torch.kernels.triton_jit import Block, Pointer, Size
 
-INF = tl.constexpr(float("inf"))
 IGNORE = tl.constexpr(checks.IGNORE)
 FIRST = tl.constexpr(interface.FIRST)
 DROPPED = tl.constexpr(interface.DROPPED)
 BY_OFFSET = tl.constexpr(interface.BY_OFFSET)
 CEILING = tl.constexpr(interface.CEILING)
-
-
-@triton.jit
-def finite(scores: Block) -> Block:
-    """Replace -inf by 0, so that the result can be subtracted."""
-    return tl.where(scores == -INF, 0.0, scores)
-
-
-@triton.jit
-def poisoned(scores: Block) -> Block:
-    """Replace NaN by +inf, which a maximum cannot drop."""
-    return tl.where(scores == scores, scores, INF)
-
-
-@triton.jit
-def times(mass: Block, values: Block) -> Block:
-    """Multiply, so that where there is no mass the value counts for nothing, even if it is not finite."""
-    return tl.where(mass == 0, 0.0, mass * values)
-
-
-@triton.jit
-def nan_unless(condition: Block, values: Block) -> Block:
-    return tl.where(condition, values, float("nan"))
 
 
 @triton.jit

@@ -8,18 +8,14 @@ from gendisc_torch.chain.backends.triton_cuda.pieces import (
     DROPPED,
     FIRST,
     IGNORE,
-    INF,
     extent,
-    finite,
     first_matrix,
     load_step,
     load_tile,
     matrix_into,
-    nan_unless,
     num_steps,
-    poisoned,
-    times,
 )
+from gendisc_torch.kernels.log_blocks import INF, finite, nan_unless, poisoned, times
 from gendisc_torch.kernels.triton_jit import Block, Pointer, Size, kernel
 
 

@@ -9,7 +9,6 @@ import triton.language as tl
 from gendisc_torch.chain.backends.triton_cuda.pieces import (
     DROPPED,
     IGNORE,
-    INF,
     extent,
     first_matrix,
     load_step,
@@ -17,6 +16,7 @@ from gendisc_torch.chain.backends.triton_cuda.pieces import (
     num_steps,
     pick,
 )
+from gendisc_torch.kernels.log_blocks import INF
 from gendisc_torch.kernels.triton_jit import Block, Pointer, Size, kernel
 
 _NEVER = tl.constexpr(2**31 - 1)

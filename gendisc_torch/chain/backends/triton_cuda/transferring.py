@@ -5,15 +5,13 @@ import triton.language as tl
 
 from gendisc_torch.chain.backends.triton_cuda.pieces import (
     CEILING,
-    INF,
     extent,
-    finite,
     first_matrix,
     load_step,
     load_tile,
     matrix_into,
-    poisoned,
 )
+from gendisc_torch.kernels.log_blocks import INF, finite, poisoned
 from gendisc_torch.kernels.triton_jit import Block, Pointer, Size, kernel
 
 

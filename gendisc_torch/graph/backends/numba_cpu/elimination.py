@@ -9,8 +9,9 @@ from math import inf
 import numpy as np
 
 from gendisc_torch.checks import IGNORE
-from gendisc_torch.graph.backends.numba_cpu.propagation import finite, log_of_mass
+from gendisc_torch.graph.backends.numba_cpu.propagation import log_of_mass
 from gendisc_torch.kernels.elementary import exp
+from gendisc_torch.kernels.log_vectors import finite
 from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
 from gendisc_torch.kernels.simd import LANES, Vector, full, load, load_scores, maximum, store, store_scores, where
 

@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 
 from gendisc_torch.graph.backends.interface import QUEUED, UNDECIDED
 from gendisc_torch.kernels.elementary import exp, log
+from gendisc_torch.kernels.log_vectors import finite
 from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
 from gendisc_torch.kernels.simd import (
     LANES,
@@ -33,11 +34,6 @@ SPAN = 512
 """Slots or variables in one task. It is even, so a task has both slots of a factor and can update them in place."""
 
 Graph = tuple[Array, ...]
-
-
-@inline
-def finite(scores: Vector) -> Vector:
-    return where(scores == -inf, 0.0, scores)
 
 
 @inline

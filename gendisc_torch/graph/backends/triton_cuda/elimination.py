@@ -3,12 +3,13 @@
 import triton
 import triton.language as tl
 
-from gendisc_torch.graph.backends.triton_cuda.propagation import IMPOSSIBLE, Parts, finite, gather
-from gendisc_torch.kernels.triton_jit import Block, Pointer, Size, kernel
+from gendisc_torch.graph.backends.triton_cuda.propagation import gather
+from gendisc_torch.kernels.log_blocks import INF, finite
+from gendisc_torch.kernels.triton_jit import Block, Blocks, Pointer, Size, kernel
 
 
 @triton.jit
-def _read_step(steps: Pointer, number: Block) -> Parts:
+def _read_step(steps: Pointer, number: Block) -> Blocks:
     """Return the columns of ``Program.steps`` after the first."""
     own = steps + 7 * number
     return tl.load(own + 1), tl.load(own + 2), tl.load(own + 3), tl.load(own + 4), tl.load(own + 5), tl.load(own + 6)
@@ -70,7 +71,7 @@ def eliminate_kernel(
         for done in range(0, size, TILE // STATES):
             columns = done + tl.arange(0, TILE // STATES)
             entries, inside = states * size + columns[None, :], (states < num_states) & (columns < size)[None, :]
-            joint = tl.where(inside, _add_terms(tables, terms, patterns, first, stop, entries, inside), IMPOSSIBLE)
+            joint = tl.where(inside, _add_terms(tables, terms, patterns, first, stop, entries, inside), -INF)
             peak = tl.max(joint, 0)
             mass = tl.exp(joint - finite(peak)[None, :])
             total = tl.sum(mass, 0)
@@ -94,9 +95,7 @@ def eliminate_kernel(
                 own = done + tl.arange(0, TILE)
                 real, column, sums = own < size * num_states, result + own % size, joints + place + own
                 conditional = tl.exp(tl.load(sums, real, 0.0) - finite(tl.load(tables + column, real, 0.0)))
-                weight = tl.where(
-                    root != 0, tl.where(value == IMPOSSIBLE, 0.0, 1.0), tl.load(shares + column, real, 0.0)
-                )
+                weight = tl.where(root != 0, tl.where(value == -INF, 0.0, 1.0), tl.load(shares + column, real, 0.0))
                 tl.store(sums, conditional * weight, real)
                 if PARTS == 2:
                     change = tl.where(root != 0, 0.0, tl.load(shares + table_entries + column, real, 0.0))
@@ -139,7 +138,7 @@ def trace_kernel(
         others = tl.load(members + 2 * number * width + places, places < width, 0)
         strides = tl.load(members + (2 * number + 1) * width + places, places < width, 0)
         entry = tl.sum(tl.load(labels + others, strides != 0, 0) * strides, 0)
-        scores = tl.load(joints + place + states * size + entry, states < num_states, IMPOSSIBLE)
+        scores = tl.load(joints + place + states * size + entry, states < num_states, -INF)
         if noise is not None:
             scores += tl.load(noise + (draw * num_steps + variable) * num_states + states, states < num_states, 0.0)
         tl.store(labels + variable, tl.minimum(tl.argmax(scores, 0), num_states - 1))

@@ -4,23 +4,14 @@ All iterations are one launch. A team of programs shares an example, and meets t
 gathered and no sum is atomic, so a second run gives the same bits.
 """
 
-from typing import TypeAlias
-
 import triton
 import triton.language as tl
 
 from gendisc_torch.graph.backends import interface
-from gendisc_torch.kernels.triton_jit import Block, Pointer, Size, kernel
+from gendisc_torch.kernels.log_blocks import INF, finite
+from gendisc_torch.kernels.triton_jit import Block, Blocks, Pointer, Size, kernel
 
 UNDECIDED, QUEUED = tl.constexpr(interface.UNDECIDED), tl.constexpr(interface.QUEUED)
-IMPOSSIBLE = tl.constexpr(float("-inf"))
-
-Parts: TypeAlias = tl.tuple
-
-
-@triton.jit
-def finite(scores: Block) -> Block:
-    return tl.where(scores == IMPOSSIBLE, 0.0, scores)
 
 
 @triton.jit
@@ -46,10 +37,10 @@ def _meet(arrivals: Pointer, meeting: Block) -> None:
 @triton.jit
 def _sum_messages(
     unary: Pointer,
-    own: Parts,
+    own: Blocks,
     by_variable: Pointer,
     bounds: Pointer,
-    sizes: Parts,
+    sizes: Blocks,
     STATES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -70,19 +61,19 @@ def _sum_messages(
 
 
 @triton.jit
-def _cavities(own: Parts, states: Block, slots: Block, variables: Block, inside: Block, sizes: Parts) -> Block:
+def _cavities(own: Blocks, states: Block, slots: Block, variables: Block, inside: Block, sizes: Blocks) -> Block:
     message = gather(own[0], states * sizes[2] + slots, inside, 0.0)
-    return gather(own[1], states * sizes[1] + variables, inside, IMPOSSIBLE) - finite(message)
+    return gather(own[1], states * sizes[1] + variables, inside, -INF) - finite(message)
 
 
 @triton.jit
 def _update(
-    own: Parts,
-    back: Parts,
-    graph: Parts,
+    own: Blocks,
+    back: Blocks,
+    graph: Blocks,
     mask: Pointer,
     mask_offset: Block,
-    sizes: Parts,
+    sizes: Blocks,
     damping: Block,
     MODE: tl.constexpr,
     STATES: tl.constexpr,
@@ -112,7 +103,7 @@ def _update(
         entries = index + states * tl.where(leading, num_states * num_tables, num_tables)
         stride = tl.where(leading, num_tables, num_states * num_tables)
 
-        new = tl.full([STATES, BLOCK], 0.0 if MODE == "back" else IMPOSSIBLE, old.dtype)
+        new = tl.full([STATES, BLOCK], 0.0 if MODE == "back" else -INF, old.dtype)
         for to in range(num_states):
             joint = cavity + gather(tables, entries + to * stride, inside, 0.0)
             peak = tl.max(joint, 0)[None, :]
@@ -228,7 +219,7 @@ def settle_kernel(
         while depth > 0:
             depth -= 1
             variable = tl.load(stacks + depth)
-            scores = tl.load(totals + variable, real, IMPOSSIBLE)
+            scores = tl.load(totals + variable, real, -INF)
             for place in range(tl.load(bounds + variable), tl.load(bounds + variable + 1)):
                 slot = tl.load(by_variable + place)
                 other = tl.load(scopes + (slot ^ 1))
