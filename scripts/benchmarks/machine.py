@@ -7,7 +7,9 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import metadata
+from operator import matmul
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +30,14 @@ def describe(device: str) -> dict[str, Any]:
     processor = _read("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
     source, copy = torch.ones(2, 2**28 if cuda else 2**26, device=device)
     square, one = torch.randn(size := 8192 if cuda else 1024, size, device=device), source[:1]
+    squares: list[Any] = [square] if cuda else [square, square.numpy()]  # either BLAS may be far the quicker on a CPU
     return {
         "device": device,
         "gpu": torch.cuda.get_device_name() if cuda else None,
         "cpu": f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads",
         "versions": versions,
         "bytes_per_second": 2 * source.nbytes / _quickest(lambda: copy.copy_(source), cuda),
-        "operations_per_second": 2 * size**3 / _quickest(lambda: square @ square, cuda),
+        "operations_per_second": 2 * size**3 / min(_quickest(partial(matmul, own, own), cuda) for own in squares),
         "seconds_per_call": _quickest(one.zero_, cuda),
     }
 
