@@ -12,6 +12,7 @@ from gendisc_torch.graph.backends.numba_cpu.propagation import propagate_kernel,
 from gendisc_torch.graph.ordering import Plan
 from gendisc_torch.kernels import allocate, cpu_threads
 from gendisc_torch.kernels.numba_jit import Array
+from gendisc_torch.kernels.simd import LANES
 
 _NO_MASK = np.empty((0, 0), np.bool_)
 _NO_DRAWS = np.empty((0, 0, 0, 0)), np.empty((0, 0, 0), np.int64)
@@ -49,7 +50,9 @@ def trace(scores: Tensor, plan: Plan, noise: Tensor | None) -> Tensor:
 
 def _eliminate(scores: Tensor, plan: Plan, *arrays: Array) -> Tensor:
     value, program = scores.new_empty(scores.shape[1]), _arrays(plan.program(scores.device))
-    eliminate_kernel(program, scores.numpy(force=True), value.numpy(), *arrays, plan.states, cpu_threads())
+    threads, lanes = min(cpu_threads(), -(-len(value) // LANES)), min(LANES, len(value))
+    room = [allocate(value, threads, len(scores), plan.table_entries * used, lanes) for used in (1, arrays[0].size > 0)]
+    eliminate_kernel(program, scores.numpy(force=True), value.numpy(), *arrays, *_arrays(room), plan.states)
     return value
 
 

@@ -139,16 +139,15 @@ def eliminate_kernel(
     marginals: Array,
     noise: Array,
     labels: Array,
+    tables: Array,
+    shares: Array,
     states: int,
-    threads: int,
 ) -> None:
-    """Fill ``value``, and ``marginals`` or ``labels`` unless they are empty. Labels without noise are the best ones."""
-    tasks, last = -(-len(value) // LANES), program[0][-1]
-    size, lanes = last[4] + last[1], min(LANES, len(value))
-    threads = count_workers(min(threads, tasks), 50 * tasks * size * states)
-    room = (
-        scratch(scores, (threads, len(scores), size, lanes)),
-        scratch(scores, (threads, len(scores), size if marginals.size else 0, lanes)),
-        scratch(scores, (threads, states, LANES)),
-    )
+    """Fill ``value``, and ``marginals`` or ``labels`` unless they are empty. Labels without noise are the best ones.
+
+    ``tables`` and ``shares`` are ``(threads, parts, entries, lanes)`` room to work in.
+    """
+    tasks = -(-len(value) // LANES)
+    threads = count_workers(len(tables), 50 * tasks * tables.shape[2] * states)
+    room = tables, shares, scratch(scores, (threads, states, LANES))
     _run(tasks, threads, (program, scores, room, value, marginals, noise, labels))
