@@ -120,7 +120,7 @@ def _moments(
     for rows, gaps in [(rows, None) for rows in _slices(x, count)] if sweeping else _blocks(x, count):
         residuals, shares = x[rows].double() - centers[:, None], weights[rows].T[..., None]
         if roots is None or precisions is None:
-            residuals = residuals if gaps is None and not sweeping else residuals.nan_to_num(0)
+            residuals = residuals if gaps is None and not sweeping else residuals.masked_fill(x[rows].isnan(), 0)
         elif sweeping:
             residuals = residuals.contiguous()
             products += sweeping.fill(x[rows], centers, roots, precisions, residuals, weights[rows].contiguous())

@@ -99,7 +99,7 @@ class OneHot(FeatureMap):
         """Return whether a pass or two show ``x`` to be whole numbers in range."""
         if not (wait or plainly_readable(x)) or x.numel() == 0:
             return False
-        least, most = x.aminmax()
+        least, most = x.detach().aminmax()
         inside = least.item() >= 0 and (most.item() < min(self.sizes) or bool((x.amax(0) < self.bounds[1]).all()))
         return inside and (not x.is_floating_point() or not x.frac().amax())
 

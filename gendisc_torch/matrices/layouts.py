@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gendisc_torch.checks import BadValue, detached, plainly_readable, refuse, require
+from gendisc_torch.checks import BadValue, plainly_readable, refuse, require
 
 
 def is_sparse(x: Tensor) -> bool:
@@ -68,7 +68,7 @@ def require_range(x: Tensor, high: float, rule: str, *, wait: bool) -> bool:
 
     With ``wait`` the error names the entry on every device, and without it only on the CPU.
     """
-    values = detached(entries(x))
+    values = entries(x).detach()  # of any forward-mode tangent too, which aminmax may refuse
     named = wait or plainly_readable(values)
     if values.numel() == 0:
         return False

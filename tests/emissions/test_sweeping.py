@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import gendisc_torch as gd
 from gendisc_torch.emissions import Gaussian, correlated
 
 sweeping = pytest.importorskip("gendisc_torch.emissions.sweeping")
@@ -34,3 +35,17 @@ def test_scores_gradients_and_statistics(width, tied, monkeypatch):
         return scores, torch.autograd.grad(scores, leaves, weights - 0.5), statistics
 
     torch.testing.assert_close(results(sweeping), results(None))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("gap", [False, True])
+def test_a_fit_names_an_infinite_value(tied, gap, monkeypatch):
+    """It makes a class's mean NaN, which must not pass for a column of missing values."""
+    monkeypatch.setattr(correlated, "_whitening", lambda _: None)
+    monkeypatch.setattr(correlated, "_sweeping", lambda _: sweeping)
+    x, y = torch.randn(3, 4, 3, device=DEVICE), torch.arange(12, device=DEVICE).view(3, 4) % 2
+    model = gd.HMM(Gaussian(3, 2, covariance="full", tied=tied).to(DEVICE)).fit(x, y)
+    x[2, 1, 2], x[0, 0, 0] = torch.inf, torch.nan if gap else 0
+    for options in ({"tags": y}, {}, {"warm_start": True}):
+        with pytest.raises(ValueError, match=r"x\[2, 1, 2\] is inf, but"):
+            model.fit(x, **options)

@@ -26,6 +26,7 @@ from gendisc_torch.chain.backends.triton_cuda.transferring import transfer_kerne
 from gendisc_torch.kernels.triton_jit import launch, power_of_two
 
 _TILE_BYTES = 2**16  # the largest transition matrix that a program keeps in registers
+_OVERHEAD = 1_500_000  # nanoseconds that the host takes to launch what chunks need
 _PROGRAMS = 1024  # enough to fill a GPU; it also bounds the partial sums
 
 
@@ -77,7 +78,7 @@ def count_chunks(scores: Scores) -> int:
     waiting, working = length * (300 + 5 * block), length * scores.num_rows * (0.5 + block**3 / 3000)  # nanoseconds
     if scores.per_step:
         waiting, working = 3 * waiting, 4 * working
-    return length // int(2.5 * length ** (1 / 3)) if working + 500_000 < waiting else 1
+    return length // int(2.5 * length ** (1 / 3)) if working + _OVERHEAD < waiting else 1
 
 
 def transfer(scores: Scores, maximum: bool) -> Transfers:
