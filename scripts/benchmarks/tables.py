@@ -89,7 +89,8 @@ def markdown(runs: dict[str, Row]) -> Iterator[str]:
         yield f"A copy moves {machine['bytes_per_second'] / 1e9:,.0f} GB/s, and a float32 matrix product runs at "
         yield f"{machine['operations_per_second'] / 1e9:,.0f} GFLOP/s.\n"
         yield ", ".join(f"{name} {version}" for name, version in machine["versions"].items()) + ".\n\n"
-        yield f"Of {len(least)} rows with a peer, {sum(ratio < 1 for ratio in least)} are slower than the best one. "
+        losses = sum(ratio < 1 for ratio in least)
+        yield f"Of {len(least)} rows with a peer, {losses} {'is' if losses == 1 else 'are'} slower than the best one. "
         yield f"The median is {multiple(least[len(least) // 2])} as fast.\n\n### Headline rows\n\n"
         yield from _table(
             "Task | Size | ms | Best peer | Floor, ms | Over the floor",
