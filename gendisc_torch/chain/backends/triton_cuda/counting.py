@@ -151,7 +151,7 @@ def expect_kernel(
         first, length = extent(offsets, row, width)
         row_value, row_last = tl.load(value + row), tl.load(last + row)
         weight = tl.full([], 1, dtype) if weights is None else tl.load(weights + row * weight_stride).to(dtype)
-        weight = nan_unless(row_value == row_value, tl.where(tl.abs(row_value) == INF, 0.0, weight))
+        weight = nan_unless(row_value == row_value, tl.where((tl.abs(row_value) == INF) | (row_last < 0), 0.0, weight))
         own = first_matrix(row, first, matrices_per_row, num_tags)
         for block in range(part % splits * STEPS, length, splits * STEPS):
             time = block + tl.arange(0, STEPS)
