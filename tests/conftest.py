@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from gendisc_torch.chain import shortcuts
+
 CUDA = torch.cuda.is_available()
 if not CUDA:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when the kernels are defined
@@ -34,20 +36,30 @@ class Engine(NamedTuple):
         return self == ("triton", "cpu")
 
 
-def choose(backend):
+def choose(backend, monkeypatch):
     if backend == "triton" and not HAS_TRITON:
         pytest.skip("Triton is not installed")
+    if backend == "general":  # Numba without its paths for few tags, which would take nearly every small problem
+        monkeypatch.setattr(shortcuts, "_cpu", lambda *_: None)
+        backend = "numba"
     return Engine(backend, "cuda" if CUDA and backend != "numba" else "cpu")
 
 
-@pytest.fixture(params=["reference", "numba", "triton"])
-def engine(request):
-    return choose(request.param)
+def pytest_generate_tests(metafunc):
+    compiled = ["numba", *["general"] * (metafunc.definition.path.parent.name == "chain"), "triton"]
+    for name, backends in (("engine", ["reference", *compiled]), ("fast", compiled)):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, backends, indirect=True)
 
 
-@pytest.fixture(params=["numba", "triton"])
-def fast(request):
-    return choose(request.param)
+@pytest.fixture
+def engine(request, monkeypatch):
+    return choose(request.param, monkeypatch)
+
+
+@pytest.fixture
+def fast(request, monkeypatch):
+    return choose(request.param, monkeypatch)
 
 
 @pytest.fixture(params=["cpu", "cuda"] if CUDA else ["cpu"])

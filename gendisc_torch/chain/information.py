@@ -8,7 +8,6 @@ from torch import Tensor
 from gendisc_torch.chain import ops
 from gendisc_torch.chain.backends.interface import Scores
 from gendisc_torch.chain.logspace import cap, log_ratio
-from gendisc_torch.kernels.registration import needs_grad
 
 
 def entropy(backend: str, p: Scores) -> Tensor:
@@ -18,7 +17,7 @@ def entropy(backend: str, p: Scores) -> Tensor:
 
 def divergence(backend: str, p: Scores, q: Scores) -> Tensor:
     """Return KL(p || q) = log Z_q - H(p) - E_p[q's score], which is 0 if p has no possible path."""
-    log_partition = ops.scan(backend, q, None, needs_grad(*q), maximum=False).value
+    log_partition = ops.value(backend, q)
     if p.per_step != q.per_step:
         p, q = p.by_step(), q.by_step()
     mine, theirs = zip(*map(_alike, p[:4], q[:4]), strict=True)

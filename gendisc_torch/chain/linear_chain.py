@@ -72,8 +72,7 @@ class LinearChain(Generic[Steps]):
 
     def log_partition(self) -> Tensor:
         """Return the ``(batch,)`` log of the sum of exp(score) over all paths."""
-        value = ops.log_partition(self.backend, self._scores)
-        return (self._value(self._scores) if value is None else value).to(self._dtype, copy=True)
+        return ops.value(self.backend, self._scores).to(self._dtype, copy=True)
 
     def log_prob(self, tags: Tensor | Packed) -> Tensor:
         """Return the ``(batch,)`` log-probability of ``tags``.
@@ -89,9 +88,9 @@ class LinearChain(Generic[Steps]):
         scores, given = self._scores, step_tags(self.emissions, tags, self._scores.num_tags)
         gold = None if given.dtype == torch.bool else given
         if gold is None:
-            losses = 0.0 - log_ratio(self._value(self._restricted(given)), self._value(scores))
+            losses = 0.0 - log_ratio(ops.value(self.backend, self._restricted(given)), ops.value(self.backend, scores))
         else:
-            losses = self._value(scores, gold)
+            losses = ops.value(self.backend, scores, gold)
             # A backend answers a tag out of range with NaN, which is cheaper to look for than the tag.
             if readable(losses) and not needs_plain_torch() and isnan(losses.numpy(force=True).sum()):
                 require_labels(gold.where(scores.kept(), 0), scores.num_tags, "tags")
@@ -101,7 +100,7 @@ class LinearChain(Generic[Steps]):
         """Return the ``(batch,)`` unnormalised score of ``tags``, summed over paths if they are sets."""
         scores, given = self._scores, step_tags(self.emissions, tags, self._scores.num_tags)
         if given.dtype == torch.bool:
-            return self._value(self._restricted(given)).to(self._dtype, copy=True)
+            return ops.value(self.backend, self._restricted(given)).to(self._dtype, copy=True)
         require_labels(given.where(scores.kept(), 0), scores.num_tags, "tags")
         values = reference.path_scores(scores, given[None])[0]
         return values.where(values != -inf, -inf).to(self._dtype)
@@ -215,11 +214,6 @@ class LinearChain(Generic[Steps]):
 
     def _restricted(self, allowed: Tensor) -> Scores:
         return self._scores._replace(emissions=self._scores.emissions.where(allowed, -inf).contiguous())
-
-    def _value(self, scores: Scores, tags: Tensor | None = None) -> Tensor:
-        # A gradient will need the backward recursion, which costs least when it runs beside the forward one.
-        both = self.backend != "reference" and not needs_plain_torch() and needs_grad(*scores[:4])
-        return ops.scan(self.backend, scores, tags, both, maximum=False).value
 
     def _constant(self) -> Scores:
         scores = self._scores

@@ -1,18 +1,13 @@
 """What ``LinearChain`` computes with: each function picks the reference, an operator, or a quicker way on the CPU."""
 
 from collections.abc import Sequence
-from typing import Any, cast
 
 from torch import Tensor
 
-from gendisc_torch.chain import backends, operators
+from gendisc_torch.chain import operators, shortcuts
 from gendisc_torch.chain.backends import reference
 from gendisc_torch.chain.backends.interface import Counts, Messages, Scores
-from gendisc_torch.kernels.registration import (
-    is_traced,
-    needs_grad,
-    needs_plain_torch,
-)
+from gendisc_torch.kernels.registration import needs_grad, needs_plain_torch
 
 
 def scan(backend: str, scores: Scores, tags: Tensor | None, both: bool, maximum: bool) -> Messages:
@@ -52,30 +47,25 @@ def trace_best(backend: str, scores: Scores, messages: Messages, n: int) -> tupl
     return paths, regrets
 
 
-def smooth(backend: str, scores: Scores, weights: Tensor | None, counts: Counts) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the log partition, the marginals, and the table of ``expect``, of which the ends may be left out."""
-    if (cpu := _shortcuts(backend, scores, weights)) and (found := cpu.smooth(scores, weights, counts)):
-        return cast(tuple[Tensor, Tensor, Tensor], found)
+def value(backend: str, scores: Scores, tags: Tensor | None = None) -> Tensor:
+    """Return the log partition, less the score of the ``tags`` if there are any."""
+    if (found := shortcuts.value(backend, scores, tags)) is not None:
+        return found
+    # A gradient will need the backward recursion, which costs least when it runs beside the forward one.
+    both = backend != "reference" and not needs_plain_torch() and needs_grad(*scores[:4])
+    return scan(backend, scores, tags, both, maximum=False).value
+
+
+def smooth(backend: str, scores: Scores, weights: Tensor | None, counts: Counts) -> tuple[Tensor, ...]:
+    """Return the log partition, and the marginals and table of ``expect``."""
+    if found := shortcuts.smooth(backend, scores, weights, counts):
+        return found
     messages = scan(backend, scores, None, both=True, maximum=False)
     return messages.value, *operators.expect(backend, scores, messages, None, weights, counts)
 
 
-def log_partition(backend: str, scores: Scores) -> Tensor | None:
-    """Return the value of a scan if there is a quicker way to it."""
-    found = (cpu := _shortcuts(backend, scores, None)) and cpu.smooth(scores, None, None)
-    return cast(Tensor, found[0]) if found else None
-
-
 def decode(backend: str, scores: Scores) -> Tensor:
     """Return the best paths for scores that need no gradient."""
-    if (cpu := _shortcuts(backend, scores, None)) and (paths := cpu.decode(scores)) is not None:
-        return cast(Tensor, paths)
+    if (paths := shortcuts.decode(backend, scores)) is not None:
+        return paths
     return trace(backend, scores, scan(backend, scores, None, both=False, maximum=True), None)[0]
-
-
-def _shortcuts(backend: str, scores: Scores, weights: Tensor | None) -> Any:
-    """Return the CPU backend if its one-call paths for few tags may be tried. They keep no messages for a gradient."""
-    plain = backend == "numba" and not (
-        is_traced(scores.emissions) or needs_grad(*scores[:4], weights) or needs_plain_torch()
-    )
-    return backends.load(backend) if plain else None

@@ -59,14 +59,22 @@ def _fingerprint(folder: Path) -> str:
 
 
 @numba.njit(no_cpython_wrapper=True, **_OPTIONS)
-def scratch(like: Any, shape: tuple[int, ...]) -> Any:
-    """Return zeros in the dtype of ``like``, aligned so that no vector straddles two cache lines."""
+def uncleared(like: Any, shape: tuple[int, ...]) -> Any:
+    """Return room in the dtype of ``like``, aligned so that no vector straddles two cache lines."""
     size = 1
     for length in shape:
         size *= length
-    buffer = np.zeros(size + 64, like.dtype)
+    buffer = np.empty(size + 64, like.dtype)
     skip = -np.int64(buffer.ctypes.data) % 64 // buffer.itemsize
     return buffer[skip : skip + size].reshape(shape)
+
+
+@numba.njit(no_cpython_wrapper=True, **_OPTIONS)
+def scratch(like: Any, shape: tuple[int, ...]) -> Any:
+    """Return such room, holding zeros."""
+    room = uncleared(like, shape)
+    room.reshape(-1).fill(0)
+    return room
 
 
 @inline

@@ -148,6 +148,22 @@ def first_lane(_: Any, condition: Any) -> Any:
     return types.int64(condition), generate
 
 
+@intrinsic
+def nibbles(_: Any, vector: Any) -> Any:
+    """Return whole numbers from 0 to 15 as one integer, with the first lane in its lowest four bits."""
+
+    def emit(builder: Any, value: Any) -> Any:
+        def integers(bits: int, count: int) -> Any:
+            return ir.VectorType(ir.IntType(bits), count)
+
+        octets = builder.trunc(builder.fptosi(value, integers(32, LANES)), integers(8, LANES))
+        pairs = builder.bitcast(octets, integers(16, LANES // 2))
+        joined = builder.or_(pairs, builder.lshr(pairs, pairs.type([4] * (LANES // 2))))
+        return builder.bitcast(builder.trunc(joined, integers(8, LANES // 2)), ir.IntType(64))
+
+    return lanewise(emit, vector, result=types.int64)
+
+
 def _locate(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, Any]:
     """Return the vector type and address of ``array[index]``, and which lanes precede the end of its last axis."""
     kind, index_kinds = signature.args[:2]

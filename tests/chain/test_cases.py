@@ -182,3 +182,14 @@ def test_export(fast, strict, tmp_path):
     for batch, length in [(3, 11), (1, 1), (4, 2)]:
         given = inputs(batch, length)
         assert torch.equal(exported(*given), decoder(*given))
+
+
+def test_an_empty_row_ignores_a_weight_of_nan(engine):
+    emissions, transitions = (
+        torch.randn(shape, device=engine.device).requires_grad_() for shape in [(2, 3, 2), (2, 2)]
+    )
+    lengths = torch.tensor([3, 0], device=engine.device)
+    chain = gd.LinearChain(emissions, transitions, lengths=lengths, backend=engine.backend)
+    per_step = (chain.log_partition() / lengths).nanmean()
+    found = torch.autograd.grad(per_step, [emissions, transitions])
+    assert [part.sum().item() for part in found] == pytest.approx([1, 2 / 3])

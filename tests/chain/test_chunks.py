@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import gendisc_torch as gd
-from gendisc_torch.chain import backends, ops
+from gendisc_torch.chain import backends, shortcuts
 from tests.chain.problems import KINDS, close, random_problem
 
 
 @pytest.fixture
 def cut(fast, monkeypatch):
     """Return a function that sets the number of chunks for each length of row, the chain of chunks included."""
-    monkeypatch.setattr(ops, "_shortcuts", lambda *_: None)
+    monkeypatch.setattr(shortcuts, "_cpu", lambda *_: None)
     backend = backends.load(fast.backend)
     return lambda counts: monkeypatch.setattr(backend, "count_chunks", lambda scores: counts.get(scores.mean_length, 1))
 

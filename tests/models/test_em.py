@@ -104,7 +104,7 @@ def test_seeds_repeat_and_a_refit_forgets():
 
     assert run(seed=1) == run(seed=1) != run(seed=2)
     assert run(generator=torch.Generator().manual_seed(5)) == run(generator=torch.Generator().manual_seed(5))
-    assert run()[-1] == run(warm_start=True)[0]
+    assert run()[-1] == pytest.approx(run(warm_start=True)[0], rel=1e-14)
 
 
 def test_padded_packed_and_repeated_sequences_agree():

@@ -88,34 +88,32 @@ def trace_best(scores: Scores, messages: Messages, n: int) -> tuple[Tensor, Tens
     return torch.from_numpy(paths.reshape(n, *scores.steps)), torch.from_numpy(regrets)
 
 
-def smooth(scores: Scores, weights: Tensor | None, counts: Counts | None) -> tuple[Tensor, ...] | None:
-    """Return the value, marginals and table of a scan and ``expect``, without the table's ends; or None to decline.
+def smooth(
+    scores: Scores, tags: Tensor | None, weights: Tensor | None, counts: Counts | None
+) -> tuple[Tensor, ...] | None:
+    """Return the value of a scan, and unless ``counts`` is None what ``expect`` does; or None to decline.
 
-    With ``counts`` of None, return only the value.
+    It takes ``tags`` or ``weights``, not both.
     """
-    if scores.per_step or not smoothing.suits(scores.steps.numel(), scores.num_tags):
+    if scores.per_step or scores.num_tags > smoothing.MOST_TAGS or scores.emissions.numel() == 0:
         return None
-    chains = _chains(scores, None)
+    chains = _chains(scores, tags)
     (steps, num_tags), dtype = chains.emissions.shape, chains.emissions.dtype
-    value, marginals = np.empty(len(chains.offsets) - 1), np.empty((steps if counts else 0, num_tags), dtype)
-    table, work = (
-        np.zeros(scores.counts_shape(counts or "none"), dtype),
-        np.empty((3 if counts else 2, steps, num_tags)),
-    )
-    tables = table.reshape(-1, num_tags + 2, num_tags)
-    if not smoothing.smooth_kernel(chains, _weights(weights), work, value, marginals, tables, cpu_threads()):
+    value, marginals = np.zeros(len(chains.offsets) - 1), np.zeros((steps if counts else 0, num_tags), dtype)
+    table = np.zeros(scores.counts_shape(counts or "none"))
+    tables = table.reshape(-1, (num_tags + 2) * num_tags)
+    if not smoothing.smooth_kernel(chains, _weights(weights), value, marginals, tables, cpu_threads()):
         return None
-    return tuple(
-        map(torch.from_numpy, (value, marginals.reshape(scores.emissions.shape), table) if counts else [value])
-    )
+    found = (value, marginals.reshape(scores.emissions.shape), table.astype(dtype, copy=False)) if counts else [value]
+    return tuple(map(torch.from_numpy, found))
 
 
 def decode(scores: Scores) -> Tensor | None:
     """Return the best paths of a max-product scan and ``trace``, or None to decline."""
-    if scores.num_tags > decoding.MOST_TAGS or scores.per_step:
+    if scores.num_tags > decoding.MOST_TAGS or scores.per_step or scores.emissions.numel() == 0:
         return None
     chains, paths = _chains(scores, None), np.empty(scores.steps, np.int64)
-    done = decoding.decode_kernel(chains, chains.emissions.dtype.type(-np.inf), paths.reshape(-1), cpu_threads())
+    done = decoding.decode_kernel(chains, paths.reshape(-1), cpu_threads())
     return torch.from_numpy(paths) if done else None
 
 

@@ -1,6 +1,6 @@
 """A batch as the kernels see it, and the pieces that they share."""
 
-from math import inf
+from math import inf, nan
 from typing import NamedTuple
 
 from gendisc_torch.chain.backends.interface import BY_OFFSET
@@ -77,6 +77,25 @@ def matrix_into(chains: Chains, row: int, time: int) -> int:
 def own_row(scores: Array, row: int) -> int:
     """Return where a row finds its start or end scores."""
     return row if len(scores) > 1 else 0
+
+
+@inline
+def path_score(chains: Chains, row: int) -> float:
+    """Return the score of a row's tags, or NaN if one is out of range."""
+    score, before = 0.0, -1
+    for step in range(max(chains.offsets[row], 0), chains.offsets[row + 1]):
+        if not is_kept(chains, step):
+            continue
+        tag = chains.tags[step]
+        if not 0 <= tag < chains.emissions.shape[1]:
+            return nan
+        score += chains.emissions[step, tag]
+        if before < 0:
+            score += chains.start[own_row(chains.start, row), tag]
+        else:
+            score += chains.transitions[matrix_into(chains, row, step - chains.offsets[row]), before, tag]
+        before = tag
+    return score if before < 0 else score + chains.end[own_row(chains.end, row), before]
 
 
 @inline

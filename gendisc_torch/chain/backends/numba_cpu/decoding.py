@@ -1,6 +1,10 @@
 """Viterbi with back-pointers, for chains whose beliefs fit in one vector or, with up to four tags, in scalar registers.
 
 It does the general kernels' arithmetic in the same order, so near ties fall the same way.
+
+Beliefs soon forget where they began. So threads each take a piece of a long row, from a guess. The true beliefs are
+then run through the piece's beginning. If they come to the same bits as the guess did, the rest stands; if not, it is
+done again.
 """
 
 from math import inf
@@ -20,8 +24,8 @@ from gendisc_torch.kernels.simd import (
     load,
     load_scores,
     maximum,
+    nibbles,
     store,
-    store_scores,
     where,
 )
 
@@ -33,7 +37,14 @@ _LARGEST = 1e7
 _STEPS = 240
 """Steps whose beliefs are kept until their back-pointers are found."""
 
+_SHORTEST = 4096
+"""Steps in a piece. A sixteenth of them is run twice."""
+
+# A state's vectors: the message into the next step, the belief at the last, and 0 unless some score was odd.
+_INCOMING, _BELIEF, _ODD = range(3)
+
 Four = tuple[float, float, float, float]
+Span = tuple[int, int]
 
 
 @inline
@@ -70,22 +81,22 @@ def _point(beliefs: Array, time: int, onward: Four, wide: bool) -> Vector:
 
 
 @inline
-def _decode_scalars(chains: Chains, row: int, nothing: float, paths: Array, beliefs: Array, wide: bool) -> bool:
-    """Fill a row's path, which first holds the back-pointers out of each step. Past the last tag, scores are -inf."""
-    first, stop, last = max(chains.offsets[row], 0), chains.offsets[row + 1], chains.emissions.shape[1] - 1
-    moves = chains.transitions[matrix_into(chains, row, 0)].T
-    into_0, into_1 = _read(moves[0], nothing), _read(moves[min(1, last)], nothing)
-    into_2, into_3 = _read(moves[min(2, last)], nothing), _read(moves[last], nothing)
-    belief = incoming = _read(chains.start[own_row(chains.start, row)], nothing)
-    final, sound = -1, True
-    for block in range(first, stop, _STEPS):
-        size = min(_STEPS, stop - block)
+def _sweep_scalars(
+    chains: Chains, moves: Array, span: Span, state: Array, paths: Array, beliefs: Array, wide: bool
+) -> None:
+    """Past the last tag, scores are -inf."""
+    last, nothing, sound = len(moves) - 1, state[_INCOMING, LANES - 1], True
+    into_0, into_1 = _read(moves.T[0], nothing), _read(moves.T[min(1, last)], nothing)
+    into_2, into_3 = _read(moves.T[min(2, last)], nothing), _read(moves.T[last], nothing)
+    incoming, belief = _read(state[_INCOMING], nothing), _read(state[_BELIEF], nothing)
+    for block in range(span[0], span[1], _STEPS):
+        size = min(_STEPS, span[1] - block)
         for time in range(size):
             step = max(block + time, 0)
             if not is_kept(chains, step):
                 continue
             a, b, c, d = _read(chains.emissions[step], nothing)
-            shift, final = _best(incoming, (a, b, c, d), wide), step
+            shift = _best(incoming, (a, b, c, d), wide)
             sound &= (abs(shift) < _LARGEST) & ((a + b) + (c + d) < inf)
             belief = (
                 (a - shift) + incoming[0],
@@ -101,82 +112,143 @@ def _decode_scalars(chains: Chains, row: int, nothing: float, paths: Array, beli
                 _best(belief, into_2, wide),
                 _best(belief, into_3, wide),
             )
-        for time in range(0, size, LANES):  # two bits for each tag
-            packed = _point(beliefs, time, into_0, wide) + _point(beliefs, time, into_1, wide) * 4.0
+        for time in range(0, size, LANES):
+            packed = _point(beliefs, time, into_0, wide) + _point(beliefs, time, into_1, wide) * 2.0**4
             if wide:
-                packed = (
-                    packed + _point(beliefs, time, into_2, wide) * 16.0 + _point(beliefs, time, into_3, wide) * 64.0
-                )
+                packed = packed + _point(beliefs, time, into_2, wide) * 2.0**8
+                packed = packed + _point(beliefs, time, into_3, wide) * 2.0**12
             store(beliefs, (0, time), packed)
         for time in range(size):
             paths[np.uint64(block + time)] = np.int32(beliefs[0, time])
-    end = _read(chains.end[own_row(chains.end, row)], nothing)
-    closing, tag = _best(belief, end, wide), 0
-    while tag < last and belief[tag] + end[tag] < closing:
-        tag += 1
-    for later in range(stop, first, -1):
-        step = max(later - 1, 0)
-        if is_kept(chains, step):
-            paths[step] = tag = tag if step == final else paths[step] >> 2 * tag & 3
-        else:
-            paths[step] = IGNORE
-    return final < 0 or (sound and closing > -inf)
+    for tag in range(4 if wide else 2):
+        state[_INCOMING, tag], state[_BELIEF, tag] = incoming[tag], belief[tag]
+    state[_ODD, 0] += not sound
 
 
 @inline
-def _decode_vector(chains: Chains, row: int, paths: Array, work: Array, pointers: Array) -> bool:
-    """Fill a row's path. ``work`` holds the padded transitions, and then the belief."""
-    first, stop, num_tags = max(chains.offsets[row], 0), chains.offsets[row + 1], chains.emissions.shape[1]
-    for source in range(num_tags):
-        store(work, (source, 0), load_scores(chains.transitions, (matrix_into(chains, row, 0), source, 0)))
-    belief = incoming = load_scores(chains.start, (own_row(chains.start, row), 0))
-    final, sound = -1, True
-    for step in range(first, stop):
+def _sweep_vector(chains: Chains, moves: Array, span: Span, state: Array, paths: Array, work: Array) -> None:
+    """``work`` takes the padded transitions."""
+    for source in range(len(moves)):
+        store(work, (source, 0), load_scores(moves, (source, 0)))
+    incoming, sound = load(state, (_INCOMING, 0)), True
+    for step in range(max(span[0], 0), span[1]):
         if not is_kept(chains, step):
             continue
         emission = load_scores(chains.emissions, (step, 0))
-        shift, final = largest(poisoned(incoming + emission)), step
+        shift = largest(poisoned(incoming + emission))
         sound &= abs(shift) < _LARGEST
-        belief = (emission - shift) + incoming
-        store(work, (LANES, 0), belief)
-        incoming, pointer, place = load(work, (0, 0)) + work[LANES, 0], full(work, 0.0), full(work, 0.0)
-        for source in range(1, num_tags):
-            scores, place = load(work, (source, 0)) + work[LANES, source], place + 1.0
+        store(state, (_BELIEF, 0), (emission - shift) + incoming)
+        incoming, pointer, place = load(work, (0, 0)) + state[_BELIEF, 0], full(work, 0.0), full(work, 0.0)
+        for source in range(1, len(moves)):
+            scores, place = load(work, (source, 0)) + state[_BELIEF, source], place + 1.0
             incoming, pointer = maximum(scores, incoming), where(scores > incoming, place, pointer)
-        store_scores(pointers, (step - first, 0), pointer)
-    closing = poisoned(belief + load_scores(chains.end, (own_row(chains.end, row), 0)))
-    tag = first_lane(closing == largest(closing))
-    if final >= 0 and not (sound and largest(closing) > -inf):
-        return False
-    for later in range(stop, first, -1):
-        step = max(later - 1, 0)
-        if is_kept(chains, step):
-            paths[step] = tag = tag if step == final else np.int64(pointers[np.uint64(step - first), np.uint64(tag)])
-        else:
-            paths[step] = IGNORE
-    return True
+        paths[step] = nibbles(pointer)
+    store(state, (_INCOMING, 0), incoming)
+    state[_ODD, 0] += not sound
+
+
+@inline
+def _sweep(chains: Chains, row: int, span: Span, state: Array, paths: Array, work: Array) -> None:
+    """Take ``state`` through some steps, leaving in ``paths`` the back-pointers out of each: four bits for each tag."""
+    moves = chains.transitions[matrix_into(chains, row, 0)]
+    if len(moves) > 4:
+        _sweep_vector(chains, moves, span, state, paths, work)
+    elif len(moves) > 2:  # each call is compiled for its own constant
+        _sweep_scalars(chains, moves, span, state, paths, work, True)
+    else:
+        _sweep_scalars(chains, moves, span, state, paths, work, False)
+
+
+@inline
+def _span(chains: Chains, row: int, part: int, parts: int) -> Span:
+    """Return a part of a row. Unless it is the only one, they are by turns the beginning of a piece and its rest."""
+    first, stop = chains.offsets[row], chains.offsets[row + 1]
+    if parts == 1:
+        return first, stop
+    piece, length = part // 2, stop - first
+    first, stop = first + piece * length // (parts // 2), first + (piece + 1) * length // (parts // 2)
+    middle = first + (stop - first) // 16
+    return (middle, stop) if part % 2 else (first, middle)
+
+
+@inline
+def _begin(chains: Chains, row: int, state: Array, guess: bool) -> None:
+    start = load_scores(chains.start, (own_row(chains.start, row), 0))
+    store(state, (_INCOMING, 0), start)
+    store(state, (_BELIEF, 0), start)
+    store(state, (_ODD, 0), 0.0)
+    for tag in range(chains.start.shape[1] * guess):
+        state[_INCOMING, tag] = 0
+
+
+@inline
+def _copy(target: Array, state: Array) -> None:
+    for vector in range(3):
+        store(target, (vector, 0), load(state, (vector, 0)))
+
+
+@inline
+def _agree(state: Array, other: Array) -> bool:
+    same = True
+    for vector in range(3):
+        for lane in range(LANES):
+            same &= state[vector, lane] == other[vector, lane]
+    return same
 
 
 @parallel
-def _decode_row(
-    row: int, worker: int, chains: Chains, nothing: float, paths: Array, work: Array, pointers: Array, valid: Array
+def _guess_piece(task: int, worker: int, chains: Chains, guesses: Array, paths: Array, work: Array) -> None:
+    """Keep the state after each of the piece's two parts."""
+    row, piece = divmod(task, guesses.shape[1] // 2)
+    state = guesses[row, 2 * piece + 1]
+    _begin(chains, row, state, piece > 0)
+    for part in range(2 * piece, 2 * piece + 2):
+        _sweep(chains, row, _span(chains, row, part, guesses.shape[1]), state, paths, work[worker])
+        _copy(guesses[row, part], state)
+
+
+@inline
+def _decode_row(chains: Chains, row: int, guesses: Array, paths: Array, work: Array, state: Array) -> bool:
+    first, stop, parts = chains.offsets[row], chains.offsets[row + 1], max(guesses.shape[1], 1)
+    _begin(chains, row, state, False)
+    for part in range(parts):
+        if part % 2 and _agree(state, guesses[row, part - 1]):
+            _copy(state, guesses[row, part])
+        else:
+            _sweep(chains, row, _span(chains, row, part, parts), state, paths, work)
+
+    closing = poisoned(load(state, (_BELIEF, 0)) + load_scores(chains.end, (own_row(chains.end, row), 0)))
+    tag, begun = first_lane(closing == largest(closing)), False
+    for later in range(stop, first, -1):
+        step = max(later - 1, 0)
+        if is_kept(chains, step):
+            paths[step] = tag = paths[step] >> 4 * tag & 15 if begun else tag
+            begun = True
+        else:
+            paths[step] = IGNORE
+    return bool(not begun or (state[_ODD, 0] == 0 and largest(closing) > -inf))
+
+
+@parallel
+def _decode_rows(
+    task: int, worker: int, chains: Chains, guesses: Array, paths: Array, work: Array, states: Array, valid: Array
 ) -> None:
-    if chains.emissions.shape[1] > 4:
-        valid[row] = _decode_vector(chains, row, paths, work[worker], pointers[worker])
-    elif chains.emissions.shape[1] > 2:  # each call is compiled for its own constant
-        valid[row] = _decode_scalars(chains, row, nothing, paths, work[worker], True)
-    else:
-        valid[row] = _decode_scalars(chains, row, nothing, paths, work[worker], False)
+    sound = True
+    for row in range(task * len(guesses) // len(valid), (task + 1) * len(guesses) // len(valid)):
+        sound &= _decode_row(chains, row, guesses, paths, work[worker], states[worker])
+    valid[task] = sound
 
 
 @kernel
-def decode_kernel(chains: Chains, nothing: float, paths: Array, threads: int) -> bool:
-    """Fill ``paths``, or return False if a row is impossible or has odd scores. ``nothing`` is -inf in their type."""
-    rows, num_tags, longest = len(chains.offsets) - 1, chains.emissions.shape[1], 0
-    for row in range(rows if num_tags > 4 else 0):
-        longest = max(longest, chains.offsets[row + 1] - chains.offsets[row])
-    valid, workers = np.empty(rows, np.bool_), count_workers(min(threads, rows), (20 + 4 * num_tags) * len(paths))
+def decode_kernel(chains: Chains, paths: Array, threads: int) -> bool:
+    """Fill ``paths``, or return False if a row is impossible or has odd scores."""
+    rows, num_tags = len(chains.offsets) - 1, chains.emissions.shape[1]
+    workers = count_workers(threads, (20 + 4 * num_tags) * len(paths))
+    pieces = min(workers // rows, len(paths) // (rows * _SHORTEST))
+    guesses = scratch(chains.emissions, (rows, 2 * pieces if pieces > 1 else 0, 4, LANES))
     work = scratch(chains.emissions, (workers, LANES + 2, LANES) if num_tags > 4 else (workers, 4, _STEPS))
-    pointers = np.empty((workers, longest, num_tags), chains.emissions.dtype)
-    _decode_row(rows, workers, (chains, nothing, paths, work, pointers, valid))
+    if pieces > 1:
+        _guess_piece(rows * pieces, workers, (chains, guesses, paths, work))
+    states, valid = scratch(chains.emissions, (workers, 4, LANES)), np.empty(min(rows, 8 * workers), np.bool_)
+    _decode_rows(len(valid), min(workers, rows), (chains, guesses, paths, work, states, valid))
     return bool(valid.all() and chains.transitions.sum() + chains.start.sum() + chains.end.sum() < inf)

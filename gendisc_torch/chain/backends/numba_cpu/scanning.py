@@ -19,6 +19,7 @@ from gendisc_torch.chain.backends.numba_cpu.chains import (
     matrix_into,
     own_row,
     padded_width,
+    path_score,
 )
 from gendisc_torch.chain.backends.numba_cpu.stepping import (
     BELIEF,
@@ -44,32 +45,13 @@ _ROW, _LATEST, _UPCOMING, _SHIFTS, _SLOPE_SHIFTS = range(5)
 
 
 @inline
-def _path_score(chains: Chains, lattice: Lattice, row: int) -> float:
-    """Return the score of a row's tags, or NaN if one is out of range."""
-    score, before = 0.0, -1
-    for step in range(chains.offsets[row], chains.offsets[row + 1]):
-        if lattice.previous[step] == DROPPED:
-            continue
-        tag = chains.tags[step]
-        if not 0 <= tag < chains.emissions.shape[1]:
-            return nan
-        score += chains.emissions[step, tag]
-        if before < 0:
-            score += chains.start[own_row(chains.start, row), tag]
-        else:
-            score += chains.transitions[matrix_into(chains, row, step - chains.offsets[row]), before, tag]
-        before = tag
-    return score if before < 0 else score + chains.end[own_row(chains.end, row), before]
-
-
-@inline
-def _finish(chains: Chains, lattice: Lattice, row: int, value: float) -> float:
+def _finish(chains: Chains, row: int, value: float) -> float:
     """Turn a row's log partition into ``Messages.value``."""
     if not value < inf:
         return nan
     if len(chains.tags) == 0:
         return value
-    gold = _path_score(chains, lattice, row)
+    gold = path_score(chains, row)
     if gold == -inf:
         return inf
     return 0.0 if gold > value else value - gold
@@ -143,7 +125,7 @@ def _advance(
     if cursors[_UPCOMING, slot] < 0 and not backward:
         end = chains.end[own_row(chains.end, row)]
         closing = close(vectors[BELIEF, slot], end, best) if time >= 0 else 0.0
-        lattice.value[row], lattice.last[row] = _finish(chains, lattice, row, shifts[slot] + closing), time
+        lattice.value[row], lattice.last[row] = _finish(chains, row, shifts[slot] + closing), time
         if tangent is not None:
             along = tangent.end[own_row(tangent.end, row)]
             closing = close_slopes(vectors, slot, end, along, closing) if time >= 0 else 0.0

@@ -1,188 +1,203 @@
 """Smoothing of chains with few tags, from scores to marginals and counts in one call.
 
-With few tags the general kernels spend their time on the exponential and logarithm of mostly idle lanes, and on a
-single row each waits for the last. So this stays with float64 probabilities, scaled at each step (Rabiner, 1989).
-It gives up if a sum is too small to trust, or a score is not a number, and the general kernels take over.
+It stays with scaled float64 probabilities. If a sum is too small to trust, or a score is not a number, it gives up and
+the general kernels take over. Only the forward pass needs watching: going back, each factor is a marginal divided by
+one of the sums that were trusted.
+
+A long row is cut as in ``chunks.py``: the pieces' transfers give the belief before each, and the future after it.
 """
 
-from math import inf, isfinite, isnan, log, nan
+from math import inf, isfinite
 from typing import NamedTuple
 
 import numpy as np
 
-from gendisc_torch.chain.backends.numba_cpu.chains import Chains, is_kept, matrix_into, own_row
-from gendisc_torch.kernels.elementary import exp
-from gendisc_torch.kernels.log_vectors import poisoned
-from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
-from gendisc_torch.kernels.simd import (
-    LANES,
-    Vector,
-    first_lane,
-    full,
-    largest,
-    load,
-    load_scores,
-    maximum,
-    minimum,
-    store,
-    store_scores,
-    total,
+from gendisc_torch.chain.backends.numba_cpu import scaling
+from gendisc_torch.chain.backends.numba_cpu.chains import Chains, is_kept, path_score
+from gendisc_torch.chain.backends.numba_cpu.lanes import (
+    CLOSES,
+    CLOSING,
+    FIRST_STEP,
+    OPENS,
+    ROW,
+    SIZE,
+    Lanes,
+    Pieces,
+    Room,
+    cut,
+    enter,
+    kept_spans,
+    make_room,
 )
+from gendisc_torch.kernels.elementary import log
+from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, uncleared
+from gendisc_torch.kernels.simd import LANES, full, load, minimum, store, total, where
+
+MOST_TAGS = 20
 
 _FLOOR = 1e-80
 """The least sum that is trusted. Beside the product of three, what underflows is still nothing."""
 
-_STEPS = 1024
-"""Steps in one task of exponentials."""
+_WHOLE, _PIECE = 2**14, 500
+"""The most scores in a row that is left whole, and in a piece of one that is cut. A group's then stay in the cache."""
 
 
-def suits(steps: int, num_tags: int) -> bool:
-    """Return whether this is the quicker way. With most lanes in use, that ends when its arrays outgrow the cache."""
-    return steps > 0 and num_tags <= (LANES if steps <= 2**16 else LANES // 2)
-
-
-class Masses(NamedTuple):
-    """Scores as float64 exp(score - peak). All but the emissions are padded to a vector with zeros."""
-
-    emissions: Array  # (steps, tags)
-    peaks: Array  # (steps,)
-    moves: Array  # (2, matrices, tags, LANES): the transitions, and their transposes
-    lifts: Array  # (matrices,) their peaks
-
-
-@inline
-def _probabilities(array: Array, index: tuple[int, ...]) -> Vector:
-    """Read probabilities, with 0 in the lanes past the last tag."""
-    return maximum(load_scores(array, index), 0.0)
-
-
-@inline
-def _boundary(scores: Array, row: int) -> tuple[Vector, float]:
-    """Return a row's start or end scores as masses, and their peak, which is +inf if one is NaN."""
-    vector = poisoned(full(np.float64, 0.0) + load_scores(scores, (own_row(scores, row), 0)))
-    return exp(vector - largest(vector)), largest(vector)
+class Results(NamedTuple):
+    values: Array  # (pieces + 1,)
+    marginals: Array  # (steps, tags), or empty
+    tables: Array  # (pieces + 1 or groups, (tags + 2) * tags), or empty
 
 
 @parallel
-def _emit(task: int, _: int, chains: Chains, masses: Masses, flat: Array) -> None:
-    """Fill the masses of some steps' emissions, which ``flat`` also views. A NaN makes the peak NaN."""
-    (steps, num_tags), first = chains.emissions.shape, task * _STEPS
-    for step in range(max(first, 0), min(steps, first + _STEPS)):
-        peak, spoilt = -inf, False
-        for tag in range(num_tags):
-            peak, spoilt = max(peak, chains.emissions[step, tag]), spoilt | isnan(chains.emissions[step, tag])
-        masses.peaks[step] = nan if spoilt else peak
-        for tag in range(num_tags):
-            masses.emissions[step, tag] = chains.emissions[step, tag] - peak
-    own = flat[first * num_tags : (first + _STEPS) * num_tags]
-    for block in range(0, len(own), LANES):  # lanes run across steps here, so none is idle
-        store_scores(own, (block,), exp(load_scores(own, (block,))))
+def _transfer(group: int, worker: int, chains: Chains, pieces: Pieces, room: Room, transfers: Array) -> None:
+    (lanes, longest, _), num_tags = enter(chains, pieces, group, room, worker), transfers.shape[1]
+    sums = room.counts[worker]
+    scaling.transfer(lanes, sums, room.beliefs[worker], longest)
+    for lane in range(LANES):
+        for source in range(num_tags):
+            for tag in range(num_tags):
+                transfers[pieces.groups[group, lane], source, tag] = sums[source * num_tags + tag, lane]
 
 
 @parallel
-def _sweep(task: int, worker: int, chains: Chains, masses: Masses, incoming: Array, value: Array, work: Array) -> None:
-    """Store the message into each step of a row, in one direction, and the row's value, or NaN to give up."""
-    backward, row = divmod(task, value.shape[1])
-    num_tags, first, stop = incoming.shape[2], chains.offsets[row], chains.offsets[row + 1]
-    matrix, belief = matrix_into(chains, row, 0), work[worker, 0]
-    moves, stored = masses.moves[backward, matrix], incoming[backward]
-    message, opening = _boundary(chains.end if backward else chains.start, row)
-    # The running message is rescaled only when it must be, which keeps the division out of the loop's critical path.
-    scaled, least, kept, logs, mass = message, full(np.float64, 1.0), 0, 0.0, 1.0
-    for time in range(stop - first):
-        step = max(stop - 1 - time if backward else first + time, 0)
-        if not is_kept(chains, step):
+def _link(backward: int, _: int, pieces: Pieces, transfers: Array, links: Array) -> None:
+    """Carry a belief forward through the transfers, or the future backward. Each starts as ones."""
+    count, own = len(transfers) - 1, links[backward]
+    for index in range(count):
+        piece = count - 1 - index if backward else index
+        if pieces.facts[piece, OPENS if backward else CLOSES]:
             continue
-        store_scores(stored, (step, 0), scaled)
-        store(belief, (0,), message * _probabilities(masses.emissions, (step, 0)))
-        message, mass = load(moves, (0, 0)) * belief[0], belief[0]
-        for tag in range(1, num_tags):
-            message, mass = message + load(moves, (tag, 0)) * belief[tag], mass + belief[tag]
-        scaled, logs, kept = message * (1 / mass), logs + masses.peaks[step], kept + 1
-        least = minimum(least, scaled)
-        if not 1e-20 < mass < 1e10:
-            if not mass > _FLOOR:
-                logs = nan
-                break
-            message, logs, mass = scaled, logs + log(mass), 1.0
-    closing_masses, closing = _boundary(chains.start if backward else chains.end, row)
-    last = load(belief, (0,))
-    remaining = total(last * closing_masses) / total(last)
-    trusted = remaining > _FLOOR and first_lane(full(np.float64, _FLOOR) > least) >= num_tags
-    found = logs + log(mass * remaining) + opening + closing + (kept - 1) * masses.lifts[matrix]
-    value[backward, row] = 0.0 if kept == 0 else found if trusted else nan
+        onward, mass = own[piece + 1 - 2 * backward], 0.0
+        for tag in range(len(onward)):
+            message = 0.0
+            for source in range(len(onward)):
+                move = transfers[piece, tag, source] if backward else transfers[piece, source, tag]
+                message += own[piece, source] * move
+            onward[tag], mass = message, mass + message
+        for tag in range(len(onward)):
+            onward[tag] /= mass
+
+
+@inline
+def _finish_lane(chains: Chains, piece: Array, lanes: Lanes, lane: int, counts: Array) -> None:
+    """Take off what the tags show, if there are any, and count the row's first and last tags."""
+    num_tags, size, before = len(lanes.start), int(lanes.facts[SIZE, lane]), -1
+    if len(chains.tags) and size and not piece[OPENS]:
+        step = piece[FIRST_STEP] - 1
+        while not is_kept(chains, step):
+            step -= 1
+        before = chains.tags[step]
+    for time in range(size if len(chains.tags) else 0):
+        tag = chains.tags[np.uint64(lanes.steps[time, lane])]
+        lanes.emissions[np.uint64(time * num_tags + tag), lane] -= 1
+        if before >= 0:
+            counts[np.uint64(before * num_tags + tag), lane] -= 1
+        before = tag
+    for tag in range(num_tags if piece[OPENS] else 0):
+        counts[num_tags**2 + tag, lane] = lanes.emissions[tag, lane]
+    for tag in range(num_tags if piece[CLOSES] else 0):
+        counts[num_tags**2 + num_tags + tag, lane] = lanes.emissions[(size - 1) * num_tags + tag, lane]
 
 
 @parallel
-def _combine(
-    part: int,
-    _: int,
-    chains: Chains,
-    masses: Masses,
-    incoming: Array,
-    weights: Array,
-    bounds: Array,
-    marginals: Array,
-    sums: Array,
+def _smooth(
+    group: int, worker: int, chains: Chains, pieces: Pieces, room: Room, links: Array, weights: Array, results: Results
 ) -> None:
-    """Fill the marginals of a run of steps, and unless ``sums`` is empty, count their moves and starts."""
-    num_tags, counts = marginals.shape[1], sums[part if len(sums) else 0]
-    row, before = np.searchsorted(chains.offsets, bounds[part], side="right") - 1, bounds[part] - 1
-    while before >= chains.offsets[row] and not is_kept(chains, before):
-        before -= 1
-    for step in range(max(bounds[part], 0), bounds[part + 1]):
-        while step >= chains.offsets[row + 1]:
-            row += 1
-        if not is_kept(chains, step):
-            store_scores(marginals, (step, 0), 0.0)
-            continue
-        message = _probabilities(incoming, (0, step, 0))
-        onward = _probabilities(masses.emissions, (step, 0)) * _probabilities(incoming, (1, step, 0))
-        onward = onward * ((weights[row] if len(weights) else 1.0) / total(message * onward))
-        store_scores(marginals, (step, 0), message * onward)
-        if len(sums) and before < chains.offsets[row]:
-            store(counts, (num_tags, 0), load(counts, (num_tags, 0)) + message * onward)
-        elif len(sums):  # the factor of the move itself is the same at every step, and is left for the end
-            mass = 0.0
-            for tag in range(num_tags):
-                mass += incoming[0, before, tag] * masses.emissions[before, tag]
-            onward = onward * (1 / mass)
-            for tag in range(num_tags):
-                belief = incoming[0, before, tag] * masses.emissions[before, tag]
-                store(counts, (tag, 0), load(counts, (tag, 0)) + onward * belief)
-        before = step
+    (lanes, longest, peaks), members = enter(chains, pieces, group, room, worker), pieces.groups[group]
+    num_tags, beliefs, counts = len(lanes.start), room.beliefs[worker], room.counts[worker]
+    for lane in range(LANES):
+        for tag in range(num_tags):
+            beliefs[tag, lane] = 0 if pieces.facts[members[lane], OPENS] else links[0, members[lane], tag]
+            lanes.end[tag, lane] *= links[1, members[lane], tag]
+    (logs, least), remaining = scaling.forward(lanes, beliefs, longest), full(beliefs, 0.0)
+    for tag in range(num_tags):
+        remaining = remaining + load(beliefs, (longest * num_tags + tag, 0)) * load(lanes.end, (tag, 0))
+    value = peaks + logs + log(remaining) * load(lanes.facts, (CLOSING, 0))
+    # The counts are not yet in use, so one of their vectors carries the values out, and the weights in.
+    store(counts, (0, 0), where(minimum(least, remaining) > _FLOOR, value, np.nan))
+    for lane in range(LANES):
+        results.values[members[lane]] = counts[0, lane]
+        counts[0, lane] = weights[pieces.facts[members[lane], ROW]] if len(weights) else 1.0
+    if len(results.marginals) == 0:
+        return
+
+    for tag in range(num_tags):
+        store(lanes.end, (tag, 0), load(lanes.end, (tag, 0)) * (load(counts, (0, 0)) / remaining))
+    if len(results.tables):  # each call is compiled for its own constant
+        scaling.backward(lanes, beliefs, longest, counts, True)
+    else:
+        scaling.backward(lanes, beliefs, longest, counts, False)
+    for lane in range(LANES):
+        _finish_lane(chains, pieces.facts[members[lane]], lanes, lane, counts)
+    for time in range(longest):
+        for lane in range(LANES):
+            for tag in range(num_tags if time < lanes.facts[SIZE, lane] else 0):
+                marginal = lanes.emissions[np.uint64(time * num_tags + tag), lane]
+                results.marginals[np.uint64(lanes.steps[time, lane]), tag] = marginal
+    for place in range(len(counts) if len(results.tables) else 0):
+        if len(results.tables) == len(pieces.groups):
+            results.tables[group, place] = total(where(load(lanes.facts, (SIZE, 0)) > 0, load(counts, (place, 0)), 0.0))
+        else:
+            for lane in range(LANES):
+                results.tables[members[lane], place] = counts[place, lane]
+
+
+@parallel
+def _score_tags(part: int, _: int, chains: Chains, gold: Array, parts: int) -> None:
+    for row in range(part * len(gold) // parts, (part + 1) * len(gold) // parts):
+        gold[row] = path_score(chains, row)
+
+
+@inline
+def _piece_size(steps: int, longest: int, num_tags: int, workers: int) -> int:
+    """Return the most steps in a piece, or 0 if the general kernels would be quicker, by a rough count of cycles.
+
+    Cutting fills the lanes and the threads, but adds the transfers' work.
+    """
+    share, step = -(-steps // (LANES * workers)), 100 + 60 * num_tags + 4 * num_tags**2
+    size = min(_PIECE // num_tags, share) | 1  # an odd stride uses every cache set
+    whole = max(longest, share) * step if longest * num_tags <= _WHOLE else inf
+    in_pieces = (share + 4) * (step + 60 * num_tags + 3 * num_tags**3)
+    general = 150_000 + max(200 * longest, 150 * steps // workers) * (1.3 if num_tags > LANES else 1)
+    return 0 if general < min(whole, in_pieces) else longest if whole <= in_pieces else size
 
 
 @kernel
-def smooth_kernel(
-    chains: Chains, weights: Array, work: Array, value: Array, marginals: Array, counts: Array, threads: int
-) -> bool:
-    """Fill ``value``, and unless they are empty ``marginals`` and ``counts`` less the ends. Or return False.
+def smooth_kernel(chains: Chains, weights: Array, value: Array, marginals: Array, counts: Array, threads: int) -> bool:
+    """Fill ``value``, and unless they are empty ``marginals`` and ``counts``, which all start as 0. Or return False."""
+    spans, num_tags, steps, longest = kept_spans(chains), chains.emissions.shape[1], 0, 1
+    for row in range(len(spans)):
+        steps, longest = steps + spans[row, 1] - spans[row, 0], max(longest, spans[row, 1] - spans[row, 0])
+    workers = count_workers(threads, steps * (10 + 4 * num_tags + num_tags**2 // 2))
+    size = _piece_size(steps, longest, num_tags, workers)
+    if size == 0:
+        return False
+    pieces = cut(spans, size)
+    count, groups, width = len(pieces.facts), len(pieces.groups), (num_tags + 2) * num_tags
+    workers, gold = max(1, min(workers, groups)), np.zeros(len(value) if len(chains.tags) else 0)
+    if len(gold):
+        _score_tags(workers, workers, (chains, gold, workers))
+    for row in range(len(gold)):
+        if not isfinite(gold[row]):
+            return False
 
-    ``work`` has a ``(steps, tags)`` array for the emissions, and one for each direction that is needed.
-    """
-    (steps, num_tags), rows, matrices = chains.emissions.shape, len(value), len(chains.transitions)
-    masses = Masses(work[0], np.empty(steps), scratch(value, (2, matrices, num_tags, LANES)), np.empty(matrices))
-    for matrix in range(matrices):
-        masses.lifts[matrix] = lift = chains.transitions[matrix].max()
-        for source, target in np.ndindex(num_tags, num_tags):
-            mass = np.exp(np.float64(chains.transitions[matrix, source, target]) - lift)
-            masses.moves[0, matrix, source, target] = masses.moves[1, matrix, target, source] = mass
-    workers, values = count_workers(threads, steps * (60 + 10 * num_tags)), np.empty((len(work) - 1, rows))
-    _emit(-(-steps // _STEPS), workers, (chains, masses, work[0].reshape(-1)))
-    _sweep(values.size, workers, (chains, masses, work[1:], values, scratch(value, (workers, 2, LANES))))
-    for row in range(rows):
-        value[row] = values[0, row]
-    trusted = isfinite(values.sum())
-    if not trusted or len(marginals) == 0:
-        return trusted
+    room = make_room(workers, size, num_tags)
+    links = np.ones((2, count, num_tags))  # the belief before each piece, and the future after it
+    if size < longest:
+        transfers = uncleared(value, (count, num_tags, num_tags))
+        _transfer(groups, workers, (chains, pieces, room, transfers))
+        _link(2, workers, (pieces, transfers, links))
+    tables = uncleared(value, (count if len(counts) > 1 else groups * len(counts), width))
+    results = Results(np.empty(count), marginals, tables)
+    _smooth(groups, workers, (chains, pieces, room, links, weights, results))
 
-    bounds = chains.offsets if len(counts) > 1 else np.arange(workers + 1) * steps // workers
-    sums = scratch(value, ((len(bounds) - 1) * min(len(counts), 1), num_tags + 1, LANES))
-    _combine(len(bounds) - 1, workers, (chains, masses, work[1:], weights, bounds, marginals, sums))
-    for table, source, target in np.ndindex(len(counts), num_tags + 1, num_tags):
-        summed = sums[table :: len(counts), source, target].sum()
-        counts[table, source, target] = summed * (
-            masses.moves[0, min(table, matrices - 1), source, target] if source < num_tags else 1
-        )
+    for piece in range(count - 1):
+        value[pieces.facts[piece, ROW]] += results.values[piece]
+    for row in range(len(value)):
+        if not isfinite(value[row]):
+            return False
+        value[row] = max(value[row] - gold[row], 0.0) if len(gold) else value[row]
+    for table in range(len(tables) - (len(counts) > 1)):
+        for place in range(width):
+            counts[pieces.facts[table, ROW] if len(counts) > 1 else 0, place] += tables[table, place]
     return True
