@@ -225,6 +225,26 @@ def store_scores(_: Any, array: Any, index: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def transpose(_: Any, matrix: Any, index: Any) -> Any:
+    """Transpose the square of ``LANES`` vectors whose first is at ``index``, in a contiguous matrix."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        kind, first, _ = _locate(context, builder, signature, values)
+        width = builder.extract_value(context.make_array(matrix)(context, builder, values[0]).shape, 1)
+        corner, order = builder.bitcast(first, kind.element.as_pointer()), ir.VectorType(ir.IntType(32), LANES)
+        places = [builder.gep(corner, [builder.mul(width, width.type(row))]) for row in range(LANES)]
+        places = [builder.bitcast(place, first.type) for place in places]
+        rows, half = [builder.load(place, align=1) for place in places], LANES // 2
+        zips = [order([begin + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for begin in (0, half)]
+        for _ in range(half.bit_length()):  # each perfect shuffle rotates the bits of an entry's number by one
+            rows = [builder.shuffle_vector(rows[row], rows[row + half], own) for row in range(half) for own in zips]
+        for row, place in zip(rows, places, strict=True):
+            builder.store(row, place, align=1)
+
+    return types.none(matrix, index), generate
+
+
+@intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start bringing ``array[index]`` into the cache. The index may lie outside the array."""
 

@@ -102,10 +102,17 @@ with event.install_recorder("numba:compile") as compiled:
         x = torch.randn(size, length, 3, requires_grad=True)
         gd.CRF(3).loss(x, gd.CRF(3).decode(x)).backward()
 print(len(compiled.buffer))
+from gendisc_torch.chain.backends.numba_cpu import expect_kernel, scan_kernel
+
+loaded = set()
+for size, length in [(32, 5), (1, 3000)]:  # these take different routes
+    gd.CRF(16)(torch.randn(size, length, 16, requires_grad=True)).log_partition().sum().backward()
+    loaded.add((len(scan_kernel.signatures), len(expect_kernel.signatures)))
+print(loaded)
 """
 
 
 def test_a_fresh_process_loads_only_torch_and_compiles_nothing():
     step(ready("crf"), batch("crf"))  # which fills the cache
     printed = subprocess.run([sys.executable, "-c", FRESH], capture_output=True, text=True, check=True).stdout
-    assert printed.split("\n") == ["[]", "0", ""]
+    assert printed.split("\n") == ["[]", "0", "{(1, 1)}", ""]

@@ -1,5 +1,7 @@
 """The CPU backend. This file hands tensors to the kernels beside it as arrays, without copying them."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,21 +23,22 @@ from gendisc_torch.chain.backends.numba_cpu.tracing import search_kernel, trace_
 from gendisc_torch.chain.backends.numba_cpu.transferring import transfer_kernel
 from gendisc_torch.kernels import allocate, cpu_threads
 from gendisc_torch.kernels.numba_jit import Array
+from gendisc_torch.kernels.simd import LANES
 
 _NO_MASK, _NO_TAGS, _NO_WEIGHTS = np.empty(0, bool), np.empty(0, np.int64), np.empty(0)
 
 
 def scan(scores: Scores, tags: Tensor | None, both: bool, maximum: bool) -> Messages:
     chains, messages = _chains(scores, tags), Messages.empty(scores, both)
-    scan_kernel(chains, _transposed(chains.transitions, both), _lattice(messages), None, maximum, cpu_threads())
+    scan_kernel(chains, _reversed(chains, chains.transitions, both), _lattice(messages), None, maximum, cpu_threads())
     return messages
 
 
 def tangent_scan(scores: Scores, tags: Tensor | None, both: bool, direction: Direction) -> tuple[Messages, Slopes]:
     chains, messages = _chains(scores, tags), Messages.empty(scores, both)
     slopes = Slopes.empty(messages)
-    tangent = _tangent(direction, slopes, both)
-    scan_kernel(chains, _transposed(chains.transitions, both), _lattice(messages), tangent, False, cpu_threads())
+    tangent = _tangent(chains, direction, slopes, both)
+    scan_kernel(chains, _reversed(chains, chains.transitions, both), _lattice(messages), tangent, False, cpu_threads())
     return messages, slopes
 
 
@@ -66,7 +69,7 @@ def expect(
     table = np.zeros(scores.counts_shape(counts), flat.dtype)
     tables, pairs = (table[:0], table) if counts == "step" else (table, table[:0])
     expect_kernel(
-        *(chains, _lattice(messages), tangent and _tangent(*tangent, False), _weights(weights), flat),
+        *(chains, _lattice(messages), tangent and _tangent(chains, *tangent, False), _weights(weights), flat),
         *(tables.reshape(-1, num_tags + 2, num_tags), pairs.reshape(-1, num_tags, num_tags), cpu_threads()),
     )
     return marginals, torch.from_numpy(table)
@@ -97,6 +100,8 @@ def smooth(
     """
     if scores.per_step or scores.num_tags > smoothing.MOST_TAGS or scores.emissions.numel() == 0:
         return None
+    if scores.num_tags > smoothing.ALWAYS_QUICKER:
+        _compile_general(scores.emissions.dtype)
     chains = _chains(scores, tags)
     (steps, num_tags), dtype = chains.emissions.shape, chains.emissions.dtype
     value, marginals = np.zeros(len(chains.offsets) - 1), np.zeros((steps if counts else 0, num_tags), dtype)
@@ -115,6 +120,14 @@ def decode(scores: Scores) -> Tensor | None:
     chains, paths = _chains(scores, None), np.empty(scores.steps, np.int64)
     done = decoding.decode_kernel(chains, paths.reshape(-1), cpu_threads())
     return torch.from_numpy(paths) if done else None
+
+
+@functools.cache
+def _compile_general(dtype: torch.dtype) -> None:
+    """The shape decides whether ``smooth`` declines, and a new shape must not set off a compilation."""
+    tag = torch.zeros(1, dtype=dtype, device="cpu")
+    scores = Scores(tag.view(1, 1, 1), tag.view(1, 1), tag, tag, None, None)
+    expect(scores, scan(scores, None, True, False), None, None, "none")
 
 
 def _weights(weights: Tensor | None) -> Array:
@@ -147,7 +160,7 @@ def _lattice(messages: Messages) -> Lattice:
     return Lattice(value, lattice.reshape(len(lattice), -1, lattice.shape[-1]), shift.ravel(), previous.ravel(), last)
 
 
-def _tangent(direction: Direction, slopes: Slopes, both: bool) -> Tangent:
+def _tangent(chains: Chains, direction: Direction, slopes: Slopes, both: bool) -> Tangent:
     emissions, transitions, start, end = [None if part is None else part.numpy(force=True) for part in direction]
     value, lattice, shift = [part.numpy(force=True) for part in slopes]
     assert emissions is not None
@@ -157,15 +170,21 @@ def _tangent(direction: Direction, slopes: Slopes, both: bool) -> Tangent:
         end = start
     transitions = transitions.reshape(-1, num_tags, num_tags)
     return Tangent(
-        *(emissions.reshape(-1, num_tags), transitions, _transposed(transitions, both)),
+        *(emissions.reshape(-1, num_tags), transitions, _reversed(chains, transitions, both)),
         *(start.reshape(-1, num_tags), end.reshape(-1, num_tags)),
         *(value, lattice.reshape(len(lattice), -1, num_tags), shift.ravel()),
     )
 
 
-def _transposed(transitions: Array, needed: bool = True) -> Array:
-    if not needed:
+def _reversed(chains: Chains, transitions: Array, needed: bool) -> Array:
+    """Return what a scan takes as ``transposed``."""
+    if not needed or len(transitions) == 0:
         return transitions
+    width = -(-transitions.shape[1] // LANES) * LANES
+    return np.empty((cpu_threads(), width, width), transitions.dtype) if chains.per_step else _transposed(transitions)
+
+
+def _transposed(transitions: Array) -> Array:
     if len(transitions) == 1 and transitions.size >= 2**18:  # torch copies a large matrix in blocks that fit the cache
         return torch.from_numpy(transitions[0]).T.contiguous().numpy()[None]
     return np.ascontiguousarray(transitions.swapaxes(1, 2))

@@ -15,6 +15,7 @@ from gendisc_torch.kernels.simd import (
     load_scores,
     maximum,
     store,
+    transpose,
 )
 
 
@@ -96,6 +97,16 @@ def path_score(chains: Chains, row: int) -> float:
             score += chains.transitions[matrix_into(chains, row, step - chains.offsets[row]), before, tag]
         before = tag
     return score if before < 0 else score + chains.end[own_row(chains.end, row), before]
+
+
+@inline
+def turn(target: Array, matrix: Array, block: int) -> None:
+    """Fill one vector's width of columns of a matrix's transpose, which is padded with -inf to whole vectors."""
+    for first in range(0, len(matrix), LANES):
+        for lane in range(LANES):
+            row = load_scores(matrix, (block + lane, first)) if block + lane < len(matrix) else full(matrix, -inf)
+            store(target, (first + lane, block), row)
+        transpose(target, (first, block))
 
 
 @inline

@@ -20,6 +20,7 @@ from gendisc_torch.chain.backends.numba_cpu.chains import (
     own_row,
     padded_width,
     path_score,
+    turn,
 )
 from gendisc_torch.chain.backends.numba_cpu.stepping import (
     BELIEF,
@@ -143,6 +144,7 @@ def _send(
     vectors: Array,
     cursors: Array,
     slots: int,
+    worker: int,
     block: int,
     best: bool,
 ) -> None:
@@ -154,10 +156,16 @@ def _send(
         upcoming = cursors[_UPCOMING, slot]
         if upcoming >= 0 and (chains.per_step or first_lane(load(vectors, (INCOMING, slot, block)) == inf) < LANES):
             matrix = matrix_into(chains, cursors[_ROW, slot], max(cursors[_LATEST, slot], upcoming))
-            store(vectors, (INCOMING, slot, block), log_step(vectors[BELIEF, slot], transitions[matrix], block, best))
+            if backward and chains.per_step:
+                turn(transitions[worker], chains.transitions[matrix], block)
+                if tangent is not None and len(tangent.transitions):
+                    turn(tangent.transposed[worker], tangent.transitions[matrix], block)
+                matrix = worker
+            moves = transitions[matrix, : chains.emissions.shape[1]]
+            store(vectors, (INCOMING, slot, block), log_step(vectors[BELIEF, slot], moves, block, best))
             if tangent is not None:
                 along = tangent.transposed if backward else tangent.transitions
-                slope_log_step(vectors, slot, transitions, along, matrix, block)
+                slope_log_step(vectors, slot, moves, along, matrix, block)
 
 
 @parallel
@@ -211,14 +219,19 @@ def _scan_rows(
                     running = True
                     break
         for block in range(len(own) if running else 0):
-            _send(chains, transitions, own[block], tangent, backward, vectors, cursors, slots, block * LANES, best)
+            _send(
+                chains, transitions, own[block], tangent, backward, vectors, cursors, slots, worker, block * LANES, best
+            )
 
 
 @kernel
 def scan_kernel(
     chains: Chains, transposed: Array, lattice: Lattice, tangent: Tangent | None, best: bool, threads: int
 ) -> None:
-    """Fill ``lattice``, in as many directions as it has room for, and the slopes in ``tangent``."""
+    """Fill ``lattice``, in as many directions as it has room for, and the slopes in ``tangent``.
+
+    With transitions for each step, ``transposed`` is only room for each worker to turn one matrix at a time.
+    """
     (directions, steps, num_tags), rows, width = lattice.messages.shape, len(lattice.value), padded_width(chains)
     workers = count_workers(threads, directions * steps * (50 + num_tags * width // LANES))
     matrices, orders = 0 if chains.per_step else len(chains.transitions), 1 if tangent is None else 2

@@ -33,7 +33,8 @@ from gendisc_torch.kernels.elementary import log
 from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, uncleared
 from gendisc_torch.kernels.simd import LANES, full, load, minimum, store, total, where
 
-MOST_TAGS = 20
+MOST_TAGS, ALWAYS_QUICKER = 20, 8
+"""Between the two, the shape decides whether this or the general kernels are quicker."""
 
 _FLOOR = 1e-80
 """The least sum that is trusted. Beside the product of three, what underflows is still nothing."""
@@ -159,7 +160,9 @@ def _piece_size(steps: int, longest: int, num_tags: int, workers: int) -> int:
     whole = max(longest, share) * step if longest * num_tags <= _WHOLE else inf
     in_pieces = (share + 4) * (step + 60 * num_tags + 3 * num_tags**3)
     general = 150_000 + max(200 * longest, 150 * steps // workers) * (1.3 if num_tags > LANES else 1)
-    return 0 if general < min(whole, in_pieces) else longest if whole <= in_pieces else size
+    if num_tags > ALWAYS_QUICKER and general < min(whole, in_pieces):
+        return 0
+    return longest if whole <= in_pieces else size
 
 
 @kernel

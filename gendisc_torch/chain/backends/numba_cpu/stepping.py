@@ -119,8 +119,8 @@ def slope_product_step(vectors: Array, panel: Array, slope_panel: Array, block: 
 def slope_log_step(vectors: Array, slot: int, transitions: Array, along: Array, matrix: int, block: int) -> None:
     """Follow ``log_step``."""
     incoming, moment, mass = load(vectors, (INCOMING, slot, block)), full(vectors, 0.0), full(vectors, 0.0)
-    for source in range(transitions.shape[1]):
-        shares = exp((load_scores(transitions, (matrix, source, block)) + vectors[BELIEF, slot, source]) - incoming)
+    for source in range(len(transitions)):
+        shares = exp((load_scores(transitions, (source, block)) + vectors[BELIEF, slot, source]) - incoming)
         moved = load_scores(along, (matrix, source, block)) if len(along) else full(vectors, 0.0)
         moment, mass = moment + times(shares, moved + vectors[SLOPE, slot, source]), mass + shares
     store(vectors, (SLOPE_IN, slot, block), moment / mass)
