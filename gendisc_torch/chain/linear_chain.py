@@ -107,7 +107,7 @@ class LinearChain(Generic[Steps]):
 
     def marginals(self) -> Steps:
         """Return ``(batch, time, tags)`` p(y[t] = j), zero where masked."""
-        return like(self.emissions, ops.smooth(self.backend, self._scores, None, "none")[1])
+        return like(self.emissions, ops.marginals(self.backend, self._scores))
 
     def pair_marginals(self) -> Steps:
         """Return ``(batch, time - 1, tags, tags)``: at index t - 1, p(the kept tag before t is i, y[t] = j)."""

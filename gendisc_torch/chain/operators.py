@@ -127,10 +127,23 @@ def _scan_backward(
 def _expect_backward(
     flat: Sequence[Any], _: Sequence[Tensor], gradients: Gradients, needs: Sequence[bool]
 ) -> Gradients:
-    """Expected counts have a symmetric Jacobian, so their gradient is their slope along the incoming one."""
-    (scores, _, tags, weights, counts), (emissions, table), backend = _unflatten(flat), gradients, flat[-1]
     if torch.is_grad_enabled() or needs_plain_torch() or needs[12]:
         return differentiate_plainly(lambda *flat: reference.expect(*_unflatten(flat)), flat, gradients, needs)
+    scores, _, tags, weights, counts = _unflatten(flat)
+    return count_gradients(flat[-1], scores, tags, weights, counts, gradients, needs)
+
+
+def count_gradients(
+    backend: str,
+    scores: Scores,
+    tags: Tensor | None,
+    weights: Tensor | None,
+    counts: Counts,
+    gradients: Gradients,
+    needs: Sequence[bool],
+) -> Gradients:
+    """Expected counts have a symmetric Jacobian, so their gradient is their slope along the incoming one."""
+    emissions, table = gradients
     along: list[Any] = [torch.zeros_like(scores.emissions) if emissions is None else emissions, None, None, None]
     if table is not None and counts == "step":
         scores = scores.by_step()

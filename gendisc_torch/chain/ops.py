@@ -56,6 +56,12 @@ def value(backend: str, scores: Scores, tags: Tensor | None = None) -> Tensor:
     return scan(backend, scores, tags, both, maximum=False).value
 
 
+def marginals(backend: str, scores: Scores) -> Tensor:
+    if (found := shortcuts.marginals(backend, scores)) is not None:
+        return found
+    return operators.expect(backend, scores, scan(backend, scores, None, True, False), None, None, "none")[0]
+
+
 def smooth(backend: str, scores: Scores, weights: Tensor | None, counts: Counts) -> tuple[Tensor, ...]:
     """Return the log partition, and the marginals and table of ``expect``."""
     if found := shortcuts.smooth(backend, scores, weights, counts):

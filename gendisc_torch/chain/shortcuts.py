@@ -1,12 +1,13 @@
 """The CPU's one-call paths for few tags. Each returns None where it does not apply, or cannot be exact."""
 
+from collections.abc import Callable, Sequence
 from math import isfinite
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from gendisc_torch.chain import backends
+from gendisc_torch.chain import backends, operators
 from gendisc_torch.chain.backends import reference
 from gendisc_torch.chain.backends.interface import Counts, Scores
 from gendisc_torch.kernels import allocate
@@ -29,9 +30,16 @@ def value(backend: str, scores: Scores, tags: Tensor | None) -> Tensor | None:
 
 
 def smooth(backend: str, scores: Scores, weights: Tensor | None, counts: Counts) -> tuple[Tensor, ...] | None:
-    """Return the log partition, and what ``expect`` does."""
+    """Return the log partition, and what ``expect`` does, unless they need a gradient."""
     cpu = None if needs_grad(*scores[:4], weights) else _cpu(backend, scores)
     return cast(tuple[Tensor, ...] | None, cpu and cpu.smooth(scores, None, weights, counts))
+
+
+def marginals(backend: str, scores: Scores) -> Tensor | None:
+    found = (cpu := _cpu(backend, scores)) and cpu.smooth(scores, None, None, "none")
+    if not found:
+        return None
+    return cast(Tensor, _Marginals.apply(*scores, found) if needs_grad(*scores[:4]) else found[1])
 
 
 def decode(backend: str, scores: Scores) -> Tensor | None:
@@ -55,12 +63,8 @@ class _Value(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, weights: Tensor) -> Gradients:
         *given, marginals, tables = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            needs = ctx.needs_input_grad[:-1]
-            found = differentiate_plainly(
-                lambda *flat: reference.scan(Scores(*flat[:6]), flat[6], True, False)[:1], given, [weights], needs
-            )
-            return *found, *[None] * (8 - len(found))
+        if torch.is_grad_enabled() or needs_plain_torch():
+            return _plainly(ctx, given, weights, lambda scores, tags: reference.scan(scores, tags, True, False).value)
         scores, by_row = Scores(*given[:6]), weights.to(marginals.dtype).view(-1, 1, 1)
         by_step = by_row if scores.offsets is None else by_row[scores.owners, 0]
         emissions, counts = torch.mul(marginals, by_step, out=allocate(marginals, *marginals.shape)), tables * by_row
@@ -68,3 +72,38 @@ class _Value(torch.autograd.Function):
             emissions, counts = emissions.where(marginals != 0, 0), counts.where(tables != 0, 0)
         moves, start, end = counts.split_with_sizes([scores.num_tags, 1, 1], 1)
         return emissions, moves, start.squeeze(1), end.squeeze(1), None, None, None, None
+
+
+class _Marginals(torch.autograd.Function):
+    """Marginals that keep no messages, since their gradient takes a scan of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        ctx.save_for_backward(*inputs[:-1])
+        return cast(Tensor, inputs[-1][1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        scores, needs = Scores(*ctx.saved_tensors), ctx.needs_input_grad
+        if torch.is_grad_enabled() or needs_plain_torch():
+            return _plainly(
+                ctx,
+                scores,
+                gradient,
+                lambda scores: reference.expect(scores, reference.scan(scores, None, True, False), None, None, "none")[
+                    0
+                ],
+            )
+        return (
+            *operators.count_gradients("numba", scores, None, None, "none", [gradient, None], needs),
+            None,
+            None,
+            None,
+        )
+
+
+def _plainly(ctx: Any, given: Sequence[Any], gradient: Tensor, function: Callable[..., Tensor]) -> Gradients:
+    """Return gradients that can be differentiated again. ``function`` takes the scores, and what else was given."""
+    needs = ctx.needs_input_grad
+    found = differentiate_plainly(lambda *flat: [function(Scores(*flat[:6]), *flat[6:])], given, [gradient], needs[:-1])
+    return *found, *[None] * (len(needs) - len(found))
