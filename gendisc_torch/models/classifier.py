@@ -23,7 +23,8 @@ class Classifier(Model):
             scores = self._ranking(x)
         few = not is_traced(scores) and plainly_readable(scores) and scores.numel() < 2**15
         if few and (array := scores.numpy()).min(initial=0) > -inf:  # torch's max wakes its threads even for two rows
-            return torch.as_tensor(array.argmax(-1), device=scores.device)
+            found = array[..., 1] > array[..., 0] if array.shape[-1] == 2 else array.argmax(-1)
+            return torch.as_tensor(found, dtype=torch.long, device=scores.device)
         best, classes = scores.max(-1)
         return classes.where(best > -inf, IGNORE)
 
