@@ -10,6 +10,7 @@ from torch import Tensor
 from gendisc_torch.chain import backends, operators
 from gendisc_torch.chain.backends import reference
 from gendisc_torch.chain.backends.interface import Counts, Scores
+from gendisc_torch.checks import as_dtype
 from gendisc_torch.kernels import allocate
 from gendisc_torch.kernels.registration import (
     Gradients,
@@ -32,7 +33,8 @@ def value(backend: str, scores: Scores, tags: Tensor | None) -> Tensor | None:
 def smooth(backend: str, scores: Scores, weights: Tensor | None, counts: Counts) -> tuple[Tensor, ...] | None:
     """Return the log partition, and what ``expect`` does, unless they need a gradient."""
     cpu = None if needs_grad(*scores[:4], weights) else _cpu(backend, scores)
-    return cast(tuple[Tensor, ...] | None, cpu and cpu.smooth(scores, None, weights, counts))
+    found = cpu and cpu.smooth(scores, None, weights, counts)
+    return (*found[:2], as_dtype(found[2], scores.emissions.dtype)) if found else None
 
 
 def marginals(backend: str, scores: Scores) -> Tensor | None:
@@ -65,13 +67,20 @@ class _Value(torch.autograd.Function):
         *given, marginals, tables = ctx.saved_tensors
         if torch.is_grad_enabled() or needs_plain_torch():
             return _plainly(ctx, given, weights, lambda scores, tags: reference.scan(scores, tags, True, False).value)
-        scores, by_row = Scores(*given[:6]), weights.to(marginals.dtype).view(-1, 1, 1)
-        by_step = by_row if scores.offsets is None else by_row[scores.owners, 0]
-        emissions, counts = torch.mul(marginals, by_step, out=allocate(marginals, *marginals.shape)), tables * by_row
+        scores, by_row = Scores(*given[:6]), weights.to(marginals.dtype)[:, None]
+        by_step = by_row[:, None] if scores.offsets is None else by_row.index_select(0, scores.owners)
+        emissions = torch.mul(marginals, by_step, out=allocate(marginals, *marginals.shape))
         if not isfinite(weights.sum()):  # what has no gradient keeps none, as when an empty row's loss is divided by 0
-            emissions, counts = emissions.where(marginals != 0, 0), counts.where(tables != 0, 0)
-        moves, start, end = counts.split_with_sizes([scores.num_tags, 1, 1], 1)
-        return emissions, moves, start.squeeze(1), end.squeeze(1), None, None, None, None
+            emissions, counts = (
+                emissions.where(marginals != 0, 0),
+                (tables * weights[:, None, None]).where(tables != 0, 0),
+            )
+        elif scores.transitions.dim() + scores.start.dim() + scores.end.dim() == 4:  # all rows share them
+            counts = torch.mv(tables.flatten(1).T, weights).to(marginals.dtype).view(tables.shape[1:])
+        else:
+            counts = tables * weights[:, None, None]
+        moves, start, end = counts.split_with_sizes([scores.num_tags, 1, 1], -2)
+        return emissions, moves, start.squeeze(-2), end.squeeze(-2), None, None, None, None
 
 
 class _Marginals(torch.autograd.Function):

@@ -96,7 +96,7 @@ def smooth(
 ) -> tuple[Tensor, ...] | None:
     """Return the value of a scan, and unless ``counts`` is None what ``expect`` does; or None to decline.
 
-    It takes ``tags`` or ``weights``, not both.
+    It takes ``tags`` or ``weights``, not both. The table is float64.
     """
     if scores.per_step or scores.num_tags > smoothing.MOST_TAGS or scores.emissions.numel() == 0:
         return None
@@ -109,7 +109,7 @@ def smooth(
     tables = table.reshape(-1, (num_tags + 2) * num_tags)
     if not smoothing.smooth_kernel(chains, _weights(weights), value, marginals, tables, cpu_threads()):
         return None
-    found = (value, marginals.reshape(scores.emissions.shape), table.astype(dtype, copy=False)) if counts else [value]
+    found = (value, marginals.reshape(scores.emissions.shape), table) if counts else [value]
     return tuple(map(torch.from_numpy, found))
 
 

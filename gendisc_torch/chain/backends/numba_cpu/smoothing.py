@@ -42,11 +42,14 @@ _FLOOR = 1e-80
 _WHOLE, _PIECE = 2**14, 500
 """The most scores in a row that is left whole, and in a piece of one that is cut. A group's then stay in the cache."""
 
+_EACH_GROUP, _EACH_PIECE, _EACH_ROW = range(3)
+
 
 class Results(NamedTuple):
     values: Array  # (pieces + 1,)
     marginals: Array  # (steps, tags), or empty
-    tables: Array  # (pieces + 1 or groups, (tags + 2) * tags), or empty
+    tables: Array  # (any, (tags + 2) * tags), or empty
+    table_for: int  # what has a table of its own
 
 
 @parallel
@@ -100,6 +103,19 @@ def _finish_lane(chains: Chains, piece: Array, lanes: Lanes, lane: int, counts: 
         counts[num_tags**2 + num_tags + tag, lane] = lanes.emissions[(size - 1) * num_tags + tag, lane]
 
 
+@inline
+def _hand_in(pieces: Pieces, group: int, lanes: Lanes, counts: Array, results: Results) -> None:
+    if results.table_for == _EACH_GROUP:
+        for place in range(len(counts)):
+            results.tables[group, place] = total(where(load(lanes.facts, (SIZE, 0)) > 0, load(counts, (place, 0)), 0.0))
+        return
+    for lane in range(LANES):
+        piece = pieces.groups[group, lane]
+        table = pieces.facts[piece, ROW] if results.table_for == _EACH_ROW else piece
+        for place in range(len(counts) if lanes.facts[SIZE, lane] else 0):
+            results.tables[table, place] = counts[place, lane]
+
+
 @parallel
 def _smooth(
     group: int, worker: int, chains: Chains, pieces: Pieces, room: Room, links: Array, weights: Array, results: Results
@@ -135,12 +151,8 @@ def _smooth(
             for tag in range(num_tags if time < lanes.facts[SIZE, lane] else 0):
                 marginal = lanes.emissions[np.uint64(time * num_tags + tag), lane]
                 results.marginals[np.uint64(lanes.steps[time, lane]), tag] = marginal
-    for place in range(len(counts) if len(results.tables) else 0):
-        if len(results.tables) == len(pieces.groups):
-            results.tables[group, place] = total(where(load(lanes.facts, (SIZE, 0)) > 0, load(counts, (place, 0)), 0.0))
-        else:
-            for lane in range(LANES):
-                results.tables[members[lane], place] = counts[place, lane]
+    if len(results.tables):
+        _hand_in(pieces, group, lanes, counts, results)
 
 
 @parallel
@@ -190,8 +202,9 @@ def smooth_kernel(chains: Chains, weights: Array, value: Array, marginals: Array
         transfers = uncleared(value, (count, num_tags, num_tags))
         _transfer(groups, workers, (chains, pieces, room, transfers))
         _link(2, workers, (pieces, transfers, links))
-    tables = uncleared(value, (count if len(counts) > 1 else groups * len(counts), width))
-    results = Results(np.empty(count), marginals, tables)
+    table_for = _EACH_GROUP if len(counts) <= 1 else _EACH_PIECE if size < longest else _EACH_ROW
+    partial = np.zeros(((groups * len(counts), count - 1, 0)[table_for], width))
+    results = Results(np.empty(count), marginals, counts if table_for == _EACH_ROW else partial, table_for)
     _smooth(groups, workers, (chains, pieces, room, links, weights, results))
 
     for piece in range(count - 1):
@@ -200,7 +213,7 @@ def smooth_kernel(chains: Chains, weights: Array, value: Array, marginals: Array
         if not isfinite(value[row]):
             return False
         value[row] = max(value[row] - gold[row], 0.0) if len(gold) else value[row]
-    for table in range(len(tables) - (len(counts) > 1)):
+    for table in range(len(partial)):  # in a fixed order, whichever worker was quickest
         for place in range(width):
-            counts[pieces.facts[table, ROW] if len(counts) > 1 else 0, place] += tables[table, place]
+            counts[0 if table_for == _EACH_GROUP else pieces.facts[table, ROW], place] += partial[table, place]
     return True
