@@ -18,12 +18,7 @@ from gendisc_torch.chain import backends, chunks
 from gendisc_torch.chain.backends import reference
 from gendisc_torch.chain.backends.interface import Counts, Direction, Messages, Scores, Slopes
 from gendisc_torch.checks import readable
-from gendisc_torch.kernels.registration import (
-    Gradients,
-    Operator,
-    differentiate_plainly,
-    needs_plain_torch,
-)
+from gendisc_torch.kernels.registration import Gradients, Operator, differentiate_plainly, needs_plain_torch
 
 
 def expect(

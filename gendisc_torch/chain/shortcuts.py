@@ -71,10 +71,8 @@ class _Value(torch.autograd.Function):
         by_step = by_row[:, None] if scores.offsets is None else by_row.index_select(0, scores.owners)
         emissions = torch.mul(marginals, by_step, out=allocate(marginals, *marginals.shape))
         if not isfinite(weights.sum()):  # what has no gradient keeps none, as when an empty row's loss is divided by 0
-            emissions, counts = (
-                emissions.where(marginals != 0, 0),
-                (tables * weights[:, None, None]).where(tables != 0, 0),
-            )
+            emissions = emissions.where(marginals != 0, 0)
+            counts = (tables * weights[:, None, None]).where(tables != 0, 0)
         elif scores.transitions.dim() + scores.start.dim() + scores.end.dim() == 4:  # all rows share them
             counts = torch.mv(tables.flatten(1).T, weights).to(marginals.dtype).view(tables.shape[1:])
         else:

@@ -66,10 +66,8 @@ def read_grid(source: Source, header: bool | None, names: Sequence[str], *, expe
 
 def find_delimiter(source: Source) -> tuple[str, int]:
     """Return the delimiter under which most of the first rows are equally wide, and that width."""
-    sample, best = (
-        [line + "\n" for line in source.lines[: 2 * _SAMPLE] if line.strip()],
-        (0.5, "," if source.suffix == ".csv" else "\t", 1),
-    )
+    sample = [line + "\n" for line in source.lines[: 2 * _SAMPLE] if line.strip()]
+    best = 0.5, "," if source.suffix == ".csv" else "\t", 1
     csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # its default refuses a long text
     for delimiter in _DELIMITERS:
         readings = [list(csv.reader(sample, delimiter=delimiter, skipinitialspace=True))]

@@ -131,10 +131,8 @@ def _infer(
 
 def _match(source: str, grid: Grid, schema: Schema, labelled: bool) -> tuple[int | None, list[int]]:
     """Find the training table's columns: by name if both have a header, and else by place."""
-    wanted, width = (
-        [*schema.used, *([schema.label] if labelled and schema.label is not None else [])],
-        len(grid.rows[0]),
-    )
+    wanted = [*schema.used, *([schema.label] if labelled and schema.label is not None else [])]
+    width = len(grid.rows[0])
     anonymous = schema.names == [str(number + 1) for number in range(len(schema.names))]
     if grid.header is not None and not anonymous and grid.header != schema.names:
         found = [find_column(schema.names[column], grid.header, source, grid.top) for column in wanted]

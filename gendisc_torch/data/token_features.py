@@ -88,10 +88,8 @@ class TokenVectorizer:
         tokens = np.array([numbers.setdefault(word, len(numbers)) for sentence in sentences for word in sentence], int)
         blocks = [self._counters[0].transform(numbers)[tokens]]
         for counter in self._counters[1:]:
-            context, rows = (
-                counter.transform(numbers),
-                np.repeat(np.arange(len(sentences)), np.fromiter(map(len, sentences), int)),
-            )
+            context = counter.transform(numbers)
+            rows = np.repeat(np.arange(len(sentences)), np.fromiter(map(len, sentences), int))
             blocks.append(context[np.where(np.diff(rows, prepend=-1) == 0, np.roll(tokens, 1), 0)])
             blocks.append(context[np.where(np.diff(rows, append=-1) == 0, np.roll(tokens, -1), 0)])
         return scipy.sparse.hstack(blocks, "csr")

@@ -95,10 +95,8 @@ def moments(x: Tensor, shares: Shares, centers: Tensor, roots: Tensor | None) ->
     """
     if shares.classes is None:
         return _moments(x, shares.table(), centers, roots)
-    order, counts = (
-        shares.classes.argsort(stable=True),
-        Shares(shares.classes, None, len(centers)).totals().long().tolist(),
-    )
+    order = shares.classes.argsort(stable=True)
+    counts = Shares(shares.classes, None, len(centers)).totals().long().tolist()
     found = []
     for k, rows in enumerate(order[len(order) - sum(counts) :].split(counts)):
         weights = centers.new_ones(len(rows)) if shares.weights is None else shares.weights[rows]

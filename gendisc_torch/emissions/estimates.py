@@ -45,10 +45,9 @@ class Part(Layer):
             for module in part.modules():
                 if isinstance(module, Part):
                     module.frozen = mode
-        for part in (
-            module for module in self.modules() if isinstance(module, Part)
-        ):  # a part that holds a free one is not frozen as a whole
-            part.frozen &= all(module.frozen for module in part.modules() if isinstance(module, Part))
+        for module in self.modules():
+            if isinstance(module, Part):  # one that holds a free part is not frozen as a whole
+                module.frozen &= all(inner.frozen for inner in module.modules() if isinstance(inner, Part))
         return self
 
     def make_trainable(self, mode: bool = True) -> Self:

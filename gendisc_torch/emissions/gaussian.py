@@ -136,10 +136,8 @@ class Gaussian(Family):
         if full:
             precisions = (roots * features.scale).mT @ (roots * features.scale)
             first, second = torch.triu_indices(width, width, device=means.device).unbind()
-            linear, squares = (
-                (precisions @ centers[..., None])[..., 0],
-                precisions[:, first, second] * (1 + (first != second)),
-            )
+            linear = (precisions @ centers[..., None])[..., 0]
+            squares = precisions[:, first, second] * (1 + (first != second))
         else:
             squares = (roots * features.scale).square()
             linear = squares * centers

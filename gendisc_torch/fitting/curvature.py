@@ -74,9 +74,8 @@ def invert(blocks: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     diagonals = blocks.diagonal(0, 1, 2)
     scales = diagonals.where(diagonals > 0, 1).rsqrt()
     scaled = blocks * scales[..., None] * scales[:, None]
-    scaled.diagonal(0, 1, 2).fill_(
-        1 + torch.finfo(dtype).eps ** (2 / 3)
-    )  # so that rounding leaves the inverse positive
+    margin = torch.finfo(dtype).eps ** (2 / 3)  # so that rounding leaves the inverse positive
+    scaled.diagonal(0, 1, 2).fill_(1 + margin)
     factors, failed = torch.linalg.cholesky_ex(scaled)
     eye = torch.eye(blocks.shape[1], dtype=blocks.dtype, device=blocks.device)
     return scales.T.to(dtype), torch.cholesky_inverse(factors.where(failed[:, None, None] == 0, eye)).to(dtype)

@@ -87,9 +87,9 @@ def minimize(objective: Objective, point: Tensor, l1: Tensor | None, options: Op
 
     def evaluate(point: Tensor) -> tuple[float, Tensor]:
         value, gradient = objective(point)
-        return float(
-            value if l1 is None else value + torch.linalg.vector_norm(l1 * point, 1, dtype=torch.float64)
-        ), gradient
+        if l1 is not None:
+            value = value + torch.linalg.vector_norm(l1 * point, 1, dtype=torch.float64)
+        return float(value), gradient
 
     def stop(converged: bool, reason: str) -> tuple[Tensor, FitReport]:
         return point, FitReport(converged, reason, values)

@@ -134,10 +134,8 @@ def concatenate(batches: Sequence[Observations], num_classes: int) -> Observatio
         ones, allowed = torch.ones(batch.num_rows, dtype=torch.bool, device=x.device), batch.allowed(num_classes)
         labels.append(ones[:, None].expand(-1, num_classes) if allowed is None else allowed)
         weights.append(ones.double() if batch.weights is None else batch.weights)
-    stage, lengths = (
-        common_stage(batch.stage for batch in batches),
-        [b.lengths for b in batches if b.lengths is not None],
-    )
+    stage = common_stage(batch.stage for batch in batches)
+    lengths = [b.lengths for b in batches if b.lengths is not None]
     return Observations(
         x,
         None if stage == "unlabelled" else torch.cat(labels),

@@ -88,11 +88,9 @@ def make_graph(
     for index, group in enumerate(factors):
         if not isinstance(group, (tuple, list)) or len(group) != 2:
             raise TypeError(f"expected factors as a list of (scopes, scores) pairs, but factors[{index}] is no pair")
-        scopes, scores, name = (
-            make_scopes(group[0], f"factors[{index}]'s scopes"),
-            group[1],
-            f"factors[{index}]'s scores",
-        )
+        scopes = make_scopes(group[0], f"factors[{index}]'s scopes")
+        scores = group[1]
+        name = f"factors[{index}]'s scores"
         if not scopes.is_cpu:
             require_device(scopes, f"factors[{index}]'s scopes on the CPU or", unary.device)
         require_scopes(scopes, variables, f"factors[{index}]'s scopes")

@@ -77,11 +77,9 @@ class Operator:
         torch.library.define(f"gendisc::{name}", f"({signature}")
         torch.library.impl(f"gendisc::{name}", ("cpu", "cuda"), run)
         torch.library.register_fake(f"gendisc::{name}", fake)
-        self.run, self.registered, self.differentiable = (
-            run,
-            getattr(torch.ops.gendisc, name).default,
-            backward is not None,
-        )
+        self.run = run
+        self.registered = getattr(torch.ops.gendisc, name).default
+        self.differentiable = backward is not None
         if self.differentiable:
             torch.library.register_autograd(f"gendisc::{name}", differentiate, setup_context=save)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}

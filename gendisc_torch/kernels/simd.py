@@ -249,10 +249,8 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start bringing ``array[index]`` into the cache. The index may lie outside the array."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address, flag = (
-            builder.bitcast(_locate(context, builder, signature, values)[1], cgutils.voidptr_t),
-            ir.IntType(32),
-        )
+        address = builder.bitcast(_locate(context, builder, signature, values)[1], cgutils.voidptr_t)
+        flag = ir.IntType(32)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, flag(0), flag(2), flag(1))  # to read, as data
 
     return types.none(array, index), generate

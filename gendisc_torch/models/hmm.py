@@ -39,10 +39,8 @@ class HMM(MarkovModel):
     @classmethod
     def from_probabilities(cls, emission: Emission, start: ArrayLike, transitions: ArrayLike, **options: Any) -> Self:
         """Build one from ``(states,)`` and ``(states, states)`` probabilities, whose zeros are structural."""
-        start, transitions = (
-            matrices.as_tensor(start, name="start"),
-            matrices.as_tensor(transitions, name="transitions"),
-        )
+        start = matrices.as_tensor(start, name="start")
+        transitions = matrices.as_tensor(transitions, name="transitions")
         require_shape(start, "start", (emission.num_classes,))
         require_shape(transitions, "transitions", (emission.num_classes,) * 2)
         model = cls(emission, allowed_starts=start != 0, allowed_transitions=transitions != 0, **options)

@@ -124,10 +124,8 @@ class GenerativeModule(EvaluatingModule):
                 if model.fitted and data.stage != "count":
                     statistics, likelihood = model.expect(data)
                 else:
-                    statistics, likelihood = (
-                        model.count(data),
-                        model.log_likelihood(data) if model.fitted else torch.nan,
-                    )
+                    statistics = model.count(data)
+                    likelihood = model.log_likelihood(data) if model.fitted else torch.nan
                 epoch.statistics = model.merge(epoch.statistics, statistics) if epoch.statistics else statistics
                 epoch.stages.add(data.stage)
                 epoch.log_likelihood += float(likelihood)

@@ -78,23 +78,17 @@ def _pair_marginals(scores: Scores, messages: Messages, tags: Tensor | None, wei
     filtered, future, emissions = messages.filtered, messages.future, scores.emissions - messages.shift[..., None]
     if scores.offsets is not None:
         rows = scores.owners
-        previous, weights = (
-            (previous + scores.offsets[rows]).where(previous >= 0, FIRST)[None],
-            weights[rows[1:], 0][None],
-        )
-        filtered, future, emissions, tags = (
-            filtered[None],
-            future[None],
-            emissions[None],
-            None if tags is None else tags[None],
-        )
+        previous = (previous + scores.offsets[rows]).where(previous >= 0, FIRST)[None]
+        weights = weights[rows[1:], 0][None]
+        filtered = filtered[None]
+        future = future[None]
+        emissions = emissions[None]
+        tags = None if tags is None else tags[None]
         moves = moves[rows[1:]][None] if moves.dim() == 3 else moves
     moved, before, future = (previous[:, 1:] >= 0)[..., None], previous[:, 1:].clamp(min=0), future[:, 1:]
     normalizer = finite(logsumexp((filtered[:, 1:] + future).where(moved, 0), -1))[..., None]
-    source, target = (
-        filtered.gather(1, before[..., None].expand(-1, -1, scores.num_tags)),
-        emissions[:, 1:] + (future - normalizer),
-    )
+    source = filtered.gather(1, before[..., None].expand(-1, -1, scores.num_tags))
+    target = emissions[:, 1:] + (future - normalizer)
     moves = moves[:, None] if moves.dim() == 3 else moves
     pairs = (source[..., None] + moves).add_(target[:, :, None]).masked_fill_(~moved[..., None], 0).exp_()
     weights = weights[..., None].where(moved, 0)

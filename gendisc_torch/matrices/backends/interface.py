@@ -51,9 +51,8 @@ class Shares(NamedTuple):
         places = self.classes.add(1).clamp_(min=0)
         if self.weights is None:
             return places.bincount(minlength=self.num_classes + 1)[1:].double()
-        return self.weights.new_zeros(self.num_classes + 1).index_add_(0, places, self.weights)[
-            1:
-        ]  # repeatable on CUDA
+        sums = self.weights.new_zeros(self.num_classes + 1)
+        return sums.index_add_(0, places, self.weights)[1:]  # unlike bincount, repeatable on CUDA
 
     def used(self) -> Tensor:
         """Return which rows count at all."""

@@ -8,15 +8,7 @@ from gendisc_torch.checks import IGNORE
 from gendisc_torch.kernels.elementary import exp
 from gendisc_torch.kernels.log_vectors import finite, poisoned, times
 from gendisc_torch.kernels.numba_jit import Array, inline
-from gendisc_torch.kernels.simd import (
-    LANES,
-    full,
-    load,
-    load_scores,
-    maximum,
-    store,
-    transpose,
-)
+from gendisc_torch.kernels.simd import LANES, full, load, load_scores, maximum, store, transpose
 
 
 class Chains(NamedTuple):

@@ -236,9 +236,8 @@ def expect_kernel(
         for part in range(parts + 1):
             bounds[part] = part * steps // parts
     sums = scratch(lattice.value, (counting * parts, num_tags + 2, width))
-    factors = scratch(
-        marginals, (workers, 2 * orders, _PENDING + 1, width | LANES)
-    )  # an odd stride uses every cache set
+    stride = width | LANES  # an odd one uses every cache set
+    factors = scratch(marginals, (workers, 2 * orders, _PENDING + 1, stride))
     _expect_part(parts, workers, (chains, panels, lattice, tangent, weights, bounds, marginals, sums, pairs, factors))
 
     for table in range(len(counts)):

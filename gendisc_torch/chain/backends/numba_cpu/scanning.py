@@ -199,10 +199,8 @@ def _scan_rows(
     part, backward = divmod(task, len(panels))
     row, stop = part * len(lattice.value) // parts, (part + 1) * len(lattice.value) // parts
     vectors, cursors = all_vectors[worker], all_cursors[worker]
-    transitions, own = (
-        transposed if backward else chains.transitions,
-        panels[backward, row if panels.shape[1] > 1 else 0],
-    )
+    transitions = transposed if backward else chains.transitions
+    own = panels[backward, row if panels.shape[1] > 1 else 0]
     slots = 1 if stop - row == 1 else GROUP
     for slot in range(slots):
         cursors[_UPCOMING, slot] = -1

@@ -13,17 +13,7 @@ from gendisc_torch.checks import IGNORE
 from gendisc_torch.kernels.elementary import exp
 from gendisc_torch.kernels.numba_jit import Array, count_workers, inline, kernel, parallel, scratch
 from gendisc_torch.kernels.products import GROUP
-from gendisc_torch.kernels.simd import (
-    LANES,
-    Vector,
-    first_lane,
-    full,
-    largest,
-    load_scores,
-    maximum,
-    store,
-    total,
-)
+from gendisc_torch.kernels.simd import LANES, Vector, first_lane, full, largest, load_scores, maximum, store, total
 
 
 @numba.njit(inline="always")  # pasted in before typing, as a kernel function cannot return an array
@@ -189,9 +179,7 @@ def search_kernel(
     """Fill ``paths`` with the best paths, and ``regrets`` with how far each scores below the first."""
     n, steps = paths.shape
     workers = count_workers(threads, paths.size * (30 + padded_width(chains)))
-    links, floats, integers = (
-        scratch(paths, (steps, n)),
-        scratch(regrets, (workers, 2, n + LANES)),
-        scratch(paths, (workers, n + LANES)),
-    )
+    links = scratch(paths, (steps, n))
+    floats = scratch(regrets, (workers, 2, n + LANES))
+    integers = scratch(paths, (workers, n + LANES))
     _search_row(len(lattice.value), workers, (chains, transposed, lattice, links, paths, regrets, floats, integers))

@@ -76,10 +76,8 @@ def transfer_kernel(chains: Chains, transfers: Array, begun: Array, best: bool, 
     """Fill the two arrays of ``Transfers``."""
     num_tags, width = transfers.shape[2], padded_width(chains)
     panels = scratch(chains.emissions, (threads, width // LANES, num_tags + 1, LANES))
-    vectors, shifts = (
-        scratch(chains.emissions, (threads, QUANTITIES, GROUP, width)),
-        scratch(transfers, (threads, LANES)),
-    )
+    vectors = scratch(chains.emissions, (threads, QUANTITIES, GROUP, width))
+    shifts = scratch(transfers, (threads, LANES))
     _transfer_group(
         len(begun) // 2 * -(-num_tags // GROUP), threads, (chains, transfers, begun, panels, vectors, shifts, best)
     )

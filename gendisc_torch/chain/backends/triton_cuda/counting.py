@@ -196,10 +196,8 @@ def expect_kernel(
                 moved += times(weight, difference)
 
             if pairs is not None:
-                tile, used = (
-                    (sources[:, None] * num_tags + targets[None, :])[None],
-                    entered[:, None, None] & inside[None],
-                )
+                tile = (sources[:, None] * num_tags + targets[None, :])[None]
+                used = entered[:, None, None] & inside[None]
                 places = matrix_into(own, time[:, None, None], num_tags, PER_STEP) + tile
                 scores = (source[:, :, None] + tl.load(transitions + places, used, -INF)) + emission[:, None, :]
                 found = tl.exp(scores + (onward - peak)[:, None, :]) * scale[:, :, None]

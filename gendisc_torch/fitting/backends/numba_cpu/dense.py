@@ -36,10 +36,8 @@ def _score(tile: Array, count: int, width: int, panel: Array, scores: Array) -> 
             for block in range(0, width, LANES):
                 a, b = load(panel, (label, block)), load(panel, (label + 1, block))
                 weights = a, b, load(panel, (label + 2, block)), load(panel, (label + 3, block))
-                upper, lower = (
-                    _add_scaled(upper, weights, load(tile, (row, block))),
-                    _add_scaled(lower, weights, load(tile, (row + 1, block))),
-                )
+                upper = _add_scaled(upper, weights, load(tile, (row, block)))
+                lower = _add_scaled(lower, weights, load(tile, (row + 1, block)))
             for k in range(GROUP):
                 scores[row, label + k], scores[row + 1, label + k] = total(upper[k]), total(lower[k])
 
@@ -51,10 +49,8 @@ def _add_gradient(gradient: Array, errors: Array, tile: Array, count: int, label
     left = right = (zero, zero, zero, zero)
     for row in range(count):
         own = errors[row, label], errors[row, label + 1], errors[row, label + 2], errors[row, label + 3]
-        left, right = (
-            _add_scaled(left, own, load(tile, (row, block))),
-            _add_scaled(right, own, load(tile, (row, block + LANES))),
-        )
+        left = _add_scaled(left, own, load(tile, (row, block)))
+        right = _add_scaled(right, own, load(tile, (row, block + LANES)))
     for k in range(GROUP):
         store(gradient, (label + k, block), load(gradient, (label + k, block)) + left[k])
         store(gradient, (label + k, block + LANES), load(gradient, (label + k, block + LANES)) + right[k])
@@ -125,11 +121,9 @@ def dense_kernel(
     """Return the loss of ``x - mean``, and the gradient."""
     weight, bias, gradient = table[:-1], table[-1], np.empty_like(table)
     (width, num_scores), num_classes = weight.shape, max(len(bias), 2)
-    skipped, padded, stride = (
-        num_classes - num_scores,
-        -(-num_classes // LANES) * LANES,
-        (width // LANES | 1) * LANES + 2 * LANES,
-    )
+    skipped = num_classes - num_scores
+    padded = -(-num_classes // LANES) * LANES
+    stride = (width // LANES | 1) * LANES + 2 * LANES
     panel = scratch(x, (-(-num_classes // GROUP) * GROUP, stride))
     biases, means = scratch(x, (num_classes,)), scratch(x, (stride,))
     for column in range(width):

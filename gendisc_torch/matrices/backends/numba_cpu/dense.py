@@ -52,14 +52,10 @@ def _score_rows(task: int, _: int, x: Array, panels: Array, scores: Array) -> No
             for run in range(0, width, _RUN):
                 a = b = c = d = full(x, 0.0)
                 for column in range(max(run, 0), min(width, run + _RUN)):
-                    a, b = (
-                        _add_term(a, x[rows[0], column], panel, column),
-                        _add_term(b, x[rows[1], column], panel, column),
-                    )
-                    c, d = (
-                        _add_term(c, x[rows[2], column], panel, column),
-                        _add_term(d, x[rows[3], column], panel, column),
-                    )
+                    a = _add_term(a, x[rows[0], column], panel, column)
+                    b = _add_term(b, x[rows[1], column], panel, column)
+                    c = _add_term(c, x[rows[2], column], panel, column)
+                    d = _add_term(d, x[rows[3], column], panel, column)
                 sums = sums[0] + a, sums[1] + b, sums[2] + c, sums[3] + d
             for k in range(4):
                 spoilt = first_lane(sums[k] == -inf) < LANES and _has_infinity(x[rows[k]])
