@@ -1,6 +1,6 @@
 """The CPU's one-call paths for few tags. Each returns None where it does not apply, or cannot be exact."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import isfinite
 from typing import Any, cast
 
@@ -64,9 +64,9 @@ class _Value(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, weights: Tensor) -> Gradients:
-        *given, marginals, tables = ctx.saved_tensors
+        (*given, marginals, tables), needs = ctx.saved_tensors, ctx.needs_input_grad
         if torch.is_grad_enabled() or needs_plain_torch():
-            return _plainly(ctx, given, weights, lambda scores, tags: reference.scan(scores, tags, True, False).value)
+            return _padded(differentiate_plainly(_plain_value, given, [weights], needs[:-1]), needs)
         scores, by_row = Scores(*given[:6]), weights.to(marginals.dtype)[:, None]
         by_step = by_row[:, None] if scores.offsets is None else by_row.index_select(0, scores.owners)
         emissions = torch.mul(marginals, by_step, out=allocate(marginals, *marginals.shape))
@@ -78,7 +78,7 @@ class _Value(torch.autograd.Function):
         else:
             counts = tables * weights[:, None, None]
         moves, start, end = counts.split_with_sizes([scores.num_tags, 1, 1], -2)
-        return emissions, moves, start.squeeze(-2), end.squeeze(-2), None, None, None, None
+        return _padded([emissions, moves, start.squeeze(-2), end.squeeze(-2)], needs)
 
 
 class _Marginals(torch.autograd.Function):
@@ -93,24 +93,18 @@ class _Marginals(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         scores, needs = Scores(*ctx.saved_tensors), ctx.needs_input_grad
         if torch.is_grad_enabled() or needs_plain_torch():
-            return _plainly(
-                ctx,
-                scores,
-                gradient,
-                lambda scores: reference.expect(scores, reference.scan(scores, None, True, False), None, None, "none")[
-                    0
-                ],
-            )
-        return (
-            *operators.count_gradients("numba", scores, None, None, "none", [gradient, None], needs),
-            None,
-            None,
-            None,
-        )
+            return _padded(differentiate_plainly(_plain_marginals, scores, [gradient], needs[:-1]), needs)
+        return _padded(operators.count_gradients("numba", scores, None, None, "none", [gradient, None], needs), needs)
 
 
-def _plainly(ctx: Any, given: Sequence[Any], gradient: Tensor, function: Callable[..., Tensor]) -> Gradients:
-    """Return gradients that can be differentiated again. ``function`` takes the scores, and what else was given."""
-    needs = ctx.needs_input_grad
-    found = differentiate_plainly(lambda *flat: [function(Scores(*flat[:6]), *flat[6:])], given, [gradient], needs[:-1])
-    return *found, *[None] * (len(needs) - len(found))
+def _plain_value(*flat: Any) -> Sequence[Tensor]:
+    return reference.scan(Scores(*flat[:6]), flat[6], True, False)[:1]
+
+
+def _plain_marginals(*flat: Any) -> Sequence[Tensor]:
+    scores = Scores(*flat)
+    return reference.expect(scores, reference.scan(scores, None, True, False), None, None, "none")[:1]
+
+
+def _padded(gradients: Gradients, needs: Sequence[bool]) -> Gradients:
+    return *gradients, *[None] * (len(needs) - len(gradients))

@@ -117,11 +117,9 @@ class GraphCRF(Layer):
     ) -> Tensor:
         """Return the negative log of the ``objective``; see :meth:`FactorGraph.loss`."""
         require_tensor(labels, "labels")
-        if (
-            self.num_features is not None and labels.dtype != torch.bool
-        ):  # what a dropped variable holds must not reach it
+        if self.num_features is not None and labels.dtype != torch.bool:
             require_shape(labels, "labels", x.shape[:2])
-            x = x.where((labels != IGNORE)[..., None], 0)
+            x = x.where((labels != IGNORE)[..., None], 0)  # what a dropped variable holds must not reach the weights
         graph: FactorGraph = self(x, structure=structure, mask=mask, lengths=lengths)
         return (graph.pseudo_loss if self.objective == "pseudo" else graph.loss)(labels, reduction=reduction)
 

@@ -102,6 +102,8 @@ def smooth(
         return None
     if scores.num_tags > smoothing.ALWAYS_QUICKER:
         _compile_general(scores.emissions.dtype)
+        if counts == "row" and 2 * scores.mean_length < scores.num_tags:  # the tables would dwarf the scores
+            return None
     chains = _chains(scores, tags)
     (steps, num_tags), dtype = chains.emissions.shape, chains.emissions.dtype
     value, marginals = np.zeros(len(chains.offsets) - 1), np.zeros((steps if counts else 0, num_tags), dtype)
