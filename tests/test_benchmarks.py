@@ -65,3 +65,14 @@ def test_a_path_is_judged_by_its_score(monkeypatch):
     assert (best - other).sum().item() == pytest.approx(gap.item(), rel=1e-5)
     assert chain.falls_short(best, best) == 0
     assert 0.01 < chain.falls_short(other, best) < chain.falls_short(best + 1e-5, best)
+
+
+def test_of_several_runs_each_row_is_the_one_with_the_median_ratio(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(FOLDER)
+    paths = [tmp_path / f"{number}.json" for number in range(3)]
+    for path, (ours, theirs) in zip(paths, [(4, 8), (1, 9), (2, 2)], strict=True):
+        results = {"gendisc": {"ms": ours}, "peer": {"ms": theirs, "baseline": False}}
+        row = {"group": "a", "task": "b", "size": "c", "results": results}
+        path.write_text(json.dumps({"machine": {"gpu": None}, "rows": [row]}))
+    (row,) = importlib.import_module("tables").read(paths)["CPU"]["rows"]
+    assert row["results"]["gendisc"]["ms"] == 4

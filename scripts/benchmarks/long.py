@@ -15,7 +15,7 @@ TASKS = {
     "1,10000000,3": ["marginals", "Viterbi"],
 }
 HEADLINE = ["1,1048576,4", "1,1048576,16", "8,16384,32"]
-CHARTED = {"counts": "marginals, a million steps", "Viterbi": "Viterbi, a million steps"}
+CHARTED = {"marginals": "marginals, a million steps", "Viterbi": "Viterbi, a million steps"}
 
 
 def races(device: str) -> Iterator[Race]:

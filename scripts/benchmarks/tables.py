@@ -1,6 +1,6 @@
 """Write the tables of docs/benchmarks.md, and the README's chart, from the JSON that run.py leaves.
 
-Of two files from one kind of device, the later one's rows replace the earlier one's.
+Given several runs on one kind of device, each row comes from the run with its median ratio to the best rival.
 """
 
 import argparse
@@ -23,6 +23,11 @@ def ratios(row: Row, baseline: bool) -> dict[str, float]:
 
 def rivals(row: Row) -> dict[str, float]:
     return ratios(row, False) | ratios(row, True)
+
+
+def least_ratio(row: Row) -> float:
+    """Return the ratio to the best peer, or failing that to the best baseline."""
+    return next(iter(rivals(row).values()), 0)
 
 
 def figure(value: float) -> str:
@@ -63,7 +68,7 @@ def line(row: Row) -> str:
 
 def ranking(rows: Sequence[Row]) -> str:
     """Return the rows from the least ratio up: those with a peer, and then the others."""
-    ordered = sorted(rows, key=lambda row: next(iter(rivals(row).values()), 0))
+    ordered = sorted(rows, key=least_ratio)
     parts = {"Against the best peer": True, "With no peer": False}
     return "\n".join(
         f"\n{title}\n" + "\n".join(line(row) for row in ordered if bool(ratios(row, False)) == has_peer)
@@ -149,10 +154,13 @@ def chart(runs: dict[str, Row], path: Path) -> None:
 
 def read(paths: Sequence[Path]) -> dict[str, Row]:
     runs: dict[str, Row] = {}
+    repeats: dict[str, dict[tuple[str, ...], list[Row]]] = {}
     for run in (json.loads(path.read_text()) for path in paths):
         device = "GPU" if run["machine"]["gpu"] else "CPU"
-        rows = [*runs.get(device, {}).get("rows", []), *run["rows"]]
-        runs[device] = run | {"rows": list({(row["group"], row["task"], row["size"]): row for row in rows}.values())}
+        own = repeats.setdefault(device, {})
+        for row in run["rows"]:
+            own.setdefault((row["group"], row["task"], row["size"]), []).append(row)
+        runs[device] = run | {"rows": [sorted(rows, key=least_ratio)[(len(rows) - 1) // 2] for rows in own.values()]}
     return runs
 
 
