@@ -46,7 +46,5 @@ def log_normalize(scores: Tensor) -> Tensor:
 
 def log_ratio(part: Tensor, whole: Tensor) -> Tensor:
     """Return log(part / whole) from the two logs: at most 0, and -inf with zero gradient if ``part`` is."""
-    if plainly_readable(ratio := part - whole) and ((ratio <= 0) & (ratio > -inf)).all():
-        return ratio
     ratio = cap(finite(part) - finite(whole), 0)  # rounding must not give a probability above 1
     return ratio.where((part != -inf) | whole.isnan(), -inf)

@@ -15,6 +15,7 @@ from gendisc_torch.kernels import allocate
 from gendisc_torch.kernels.registration import (
     Gradients,
     differentiate_plainly,
+    for_every_input,
     is_traced,
     needs_grad,
     needs_plain_torch,
@@ -66,7 +67,7 @@ class _Value(torch.autograd.Function):
     def backward(ctx: Any, weights: Tensor) -> Gradients:
         (*given, marginals, tables), needs = ctx.saved_tensors, ctx.needs_input_grad
         if torch.is_grad_enabled() or needs_plain_torch():
-            return _padded(differentiate_plainly(_plain_value, given, [weights], needs[:-1]), needs)
+            return for_every_input(differentiate_plainly(_plain_value, given, [weights], needs[:-1]), len(needs))
         scores, by_row = Scores(*given[:6]), weights.to(marginals.dtype)[:, None]
         by_step = by_row[:, None] if scores.offsets is None else by_row.index_select(0, scores.owners)
         emissions = torch.mul(marginals, by_step, out=allocate(marginals, *marginals.shape))
@@ -78,7 +79,7 @@ class _Value(torch.autograd.Function):
         else:
             counts = tables * weights[:, None, None]
         moves, start, end = counts.split_with_sizes([scores.num_tags, 1, 1], -2)
-        return _padded([emissions, moves, start.squeeze(-2), end.squeeze(-2)], needs)
+        return for_every_input([emissions, moves, start.squeeze(-2), end.squeeze(-2)], len(needs))
 
 
 class _Marginals(torch.autograd.Function):
@@ -93,8 +94,10 @@ class _Marginals(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         scores, needs = Scores(*ctx.saved_tensors), ctx.needs_input_grad
         if torch.is_grad_enabled() or needs_plain_torch():
-            return _padded(differentiate_plainly(_plain_marginals, scores, [gradient], needs[:-1]), needs)
-        return _padded(operators.count_gradients("numba", scores, None, None, "none", [gradient, None], needs), needs)
+            found = differentiate_plainly(_plain_marginals, scores, [gradient], needs[:-1])
+        else:
+            found = operators.count_gradients("numba", scores, None, None, "none", [gradient, None], needs)
+        return for_every_input(found, len(needs))
 
 
 def _plain_value(*flat: Any) -> Sequence[Tensor]:
@@ -104,7 +107,3 @@ def _plain_value(*flat: Any) -> Sequence[Tensor]:
 def _plain_marginals(*flat: Any) -> Sequence[Tensor]:
     scores = Scores(*flat)
     return reference.expect(scores, reference.scan(scores, None, True, False), None, None, "none")[:1]
-
-
-def _padded(gradients: Gradients, needs: Sequence[bool]) -> Gradients:
-    return *gradients, *[None] * (len(needs) - len(gradients))

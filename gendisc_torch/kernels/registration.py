@@ -31,6 +31,11 @@ def is_traced(tensor: Tensor) -> bool:
     )
 
 
+def for_every_input(leading: Gradients, count: int) -> tuple[Tensor | None, ...]:
+    """Return the leading inputs' gradients, and None for the rest of the ``count``."""
+    return *leading, *[None] * (count - len(leading))
+
+
 class Operator:
     """Registers ``gendisc::name`` for compilers and exporters, and calls it without the dispatcher in eager mode.
 
@@ -65,8 +70,7 @@ class Operator:
             inputs = [
                 constant if tensor is None else tensor for tensor, constant in zip(saved, ctx.constants, strict=False)
             ]
-            found = backward(inputs, saved[count:], gradients, ctx.needs_input_grad)
-            return (*found, *[None] * (count - len(found)))
+            return for_every_input(backward(inputs, saved[count:], gradients, ctx.needs_input_grad), count)
 
         def forward(ctx: Any, *inputs: Any) -> Any:
             outputs = run(*inputs)
